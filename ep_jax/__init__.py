@@ -1,0 +1,12 @@
+"""Expectation propagation in JAX."""
+
+from ep_jax import constraints, factors, kernels, schedules
+from ep_jax.engine.step import cavity, divide, project, tilt, update
+from ep_jax.factors import Tilted
+from ep_jax.failure import InferenceError
+from ep_jax.families import MultivariateNormal, Normal
+from ep_jax.fields import field
+from ep_jax.infer import infer, log_evidence, sweep
+from ep_jax.posterior import Posterior
+from ep_jax.priors.gp import GP
+from ep_jax.priors.latent_gaussian import LatentGaussian

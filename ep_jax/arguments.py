@@ -1,0 +1,73 @@
+"""From the arguments of a public call to what the compiled engine takes."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from ep_jax import constraints, trees
+from ep_jax.engine.likelihood import Factors, as_tuple
+from ep_jax.engine.schedule import Schedule
+from ep_jax.engine.solve import Options
+from ep_jax.engine.step import as_power
+from ep_jax.factors import Factor
+from ep_jax.families import Distribution, MultivariateNormal, Normal, Site
+from ep_jax.fields import checked
+from ep_jax.inputs import Numbers, cast, dtype_of
+from ep_jax.priors.base import Prior
+from ep_jax.priors.latent_gaussian import LatentGaussian
+from ep_jax.priors.shared import Shared
+from ep_jax.schedules import Auto
+
+MAX_SWEEPS = 500
+
+
+def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Factor, ...]]:
+    """The prior and the factors in the prior's dtype. Every factor gets a mask, as an array."""
+    factors = tuple(_with_mask(part) for part in as_tuple(factor))
+    if isinstance(prior, MultivariateNormal) and factors[0].family is Normal and not prior.batch_shape:
+        # A factor on one number can only mean one site a coordinate.
+        prior = trees.build(LatentGaussian, mean=prior.mean, covariance=prior.covariance)
+    elif isinstance(prior, Distribution):
+        prior = trees.build(Shared, variable=prior)
+    elif not isinstance(prior, Prior):
+        raise TypeError(f"prior must be a distribution or a prior such as ep.GP, but is {prior!r}")
+    return cast((prior, factors), dtype_of(prior))
+
+
+def _with_mask(factor: Factor) -> Factor:
+    """So that calls with and without a mask share one compilation."""
+    if factor.mask is not None or factor.size is None:
+        return factor
+    return trees.replace(factor, mask=np.ones(factor.size))
+
+
+def options(
+    dtype: np.dtype,
+    schedule: Schedule | None,
+    power: Numbers,
+    init: Any,
+    tol: Numbers,
+    max_sweeps: int,
+    progress: bool,
+    key: PRNGKeyArray | None,
+) -> Options:
+    if not isinstance(schedule, Schedule | None):
+        raise TypeError(f"schedule must be an instance from ep.schedules, but is {schedule!r}")
+    if operator.index(max_sweeps) < 1:
+        raise ValueError(f"max_sweeps must be at least 1, but is {max_sweeps}")
+    if tol is not None:
+        tol = checked(tol, "tol", constraints.between(0.0, np.inf))
+    schedule, init, tol = cast((schedule or _DEFAULT, sites(init, "init"), tol), dtype)
+    power = as_power(power, dtype)
+    return Options(schedule, power, init, tol, operator.index(max_sweeps), bool(progress), key)
+
+
+def sites(given: Any, name: str) -> Site | None:
+    if not isinstance(given, Site | None):
+        raise TypeError(f"{name} must be sites, such as post.sites, but is a {type(given).__name__}")
+    return given
+
+
+_DEFAULT = Auto()

@@ -1,0 +1,55 @@
+"""The sets that a field's values may lie in, each with a map from the real line onto it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """A set of numbers.
+
+    Attributes:
+        description: completes the sentence "the value must be ...".
+        contains: an elementwise test. It uses only operators, to work on NumPy and JAX alike.
+        example: a member, which stands in for data that is switched off.
+        constrain: the map from the real line onto the set, which `fit` optimises through.
+        unconstrain: its inverse, infinite on the boundary.
+    """
+
+    description: str
+    contains: Callable[[Any], Any]
+    example: float
+    constrain: Callable[[Array], Array] = _same
+    unconstrain: Callable[[Array], Array] = _same
+
+
+real = Constraint("finite", lambda x: abs(x) < math.inf, 0.0)
+positive = Constraint(
+    "positive and finite", lambda x: (x > 0) & (x < math.inf), 1.0, jnp.exp, jnp.log
+)
+share = Constraint("above 0 and at most 1", lambda x: (x > 0) & (x <= 1), 1.0)
+binary = Constraint("boolean, 0/1 or -1/+1", lambda x: (x == 0) | (abs(x) == 1), 1.0)
+lower_bound = Constraint("a number or -inf", lambda x: x < math.inf, -math.inf)
+upper_bound = Constraint("a number or +inf", lambda x: x > -math.inf, math.inf)
+
+
+def between(lower: float, upper: float) -> Constraint:
+    """The closed interval. `fit` holds a value that starts on either end."""
+    width = upper - lower
+    return Constraint(
+        f"between {lower:g} and {upper:g}",
+        lambda x: (x >= lower) & (x <= upper),
+        lower + width / 2,
+        lambda free: lower + width * jax.nn.sigmoid(free),
+        lambda x: jax.scipy.special.logit((x - lower) / width),
+    )

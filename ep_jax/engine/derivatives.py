@@ -1,0 +1,97 @@
+"""Derivatives at a fixed point. None of them passes through the loop.
+
+Each function returns what the loop found, and only attaches a derivative to it. So a call that
+is not differentiated pays nothing, and memory does not grow with the number of sweeps.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ep_jax import trees
+from ep_jax.engine import implicit
+from ep_jax.engine.likelihood import Likelihood
+from ep_jax.engine.problem import Iterate, Problem, sites_share
+from ep_jax.families import Distribution, Site
+
+T = TypeVar("T")
+
+
+class Moments(NamedTuple):
+    """The parts of a posterior that cost N to hold. See `Conditioned` for their meaning."""
+
+    sites: Site
+    variable: Distribution
+    marginals: Distribution
+    cavities: Distribution
+
+
+def moments_of(iterate: Iterate) -> Moments:
+    now = iterate.conditioned
+    return Moments(iterate.sites, now.variable, now.marginals, now.cavities)
+
+
+@eqx.filter_custom_jvp
+def at_fixed_point(problem: Problem, found: Moments, factorization: Any, ok: Array) -> Moments:
+    """`found`, moving with `problem` so that it stays a fixed point."""
+    return found
+
+
+@at_fixed_point.def_jvp
+def _(primals: Any, tangents: Any) -> tuple[Moments, Moments]:
+    problem, found, factorization, ok = primals
+    moments = at_fixed_point(*primals)
+    sites, frame = moments.sites, found.marginals
+
+    def evaluate(problem: Problem, sites: Site) -> tuple[Site, Moments]:
+        iterate = problem.evaluate_with(sites, factorization)
+        return iterate.proposals, moments_of(iterate)
+
+    # sites = proposals(problem, sites), so (1 − ∂proposals/∂sites) d sites = ∂proposals/∂problem.
+    # Each site is measured against its marginal, which gives the system one scale.
+    direct = eqx.filter_jvp(lambda p: evaluate(p, sites), (problem,), (tangents[0],))
+    push, direct = implicit.zeros_where_none(direct[1], direct[0])
+    _, respond = jax.linearize(lambda s: evaluate(problem, s), sites)
+    change = implicit.solve(
+        lambda x: x / frame.standardize(respond(frame.unstandardize(x))[0]),
+        trees.nan_unless(ok, frame.standardize(push)),
+    )
+    return moments, jax.tree.map(jnp.add, direct, respond(frame.unstandardize(change))[1])
+
+
+@eqx.filter_custom_jvp
+def stationary_evidence(
+    problem: Problem, moments: Moments, factorization: Any, value: Float[Array, ""]
+) -> Float[Array, ""]:
+    """`value`, the log evidence at a fixed point, where it is stationary in sites and cavities."""
+    return value
+
+
+@stationary_evidence.def_jvp
+def _(primals: Any, tangents: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    # The tangents of `moments` are ignored and not stopped: second derivatives do depend on them.
+    (problem, moments, factorization, _), tangent = primals, tangents[0]
+    change = problem.structure.evidence_tangent(tangent.structure, moments.sites, factorization)
+
+    def factors_share(likelihood: Likelihood) -> Array:
+        log_normalizers = likelihood.tilt(moments.cavities).log_normalizer
+        return sites_share(log_normalizers, moments.marginals, moments.cavities, likelihood.power)
+
+    if jax.tree.leaves(tangent.likelihood):
+        change += eqx.filter_jvp(factors_share, (problem.likelihood,), (tangent.likelihood,))[1]
+    return stationary_evidence(*primals), change
+
+
+@eqx.filter_custom_jvp
+def nan_derivatives_unless(ok: Bool[Array, ""], tree: T) -> T:
+    """`tree` as it is, whose derivatives are NaN if the run failed."""
+    return tree
+
+
+@nan_derivatives_unless.def_jvp
+def _(primals: Any, tangents: Any) -> Any:
+    ok, tree = primals
+    return nan_derivatives_unless(*primals), trees.nan_unless(ok, implicit.zeros_where_none(tangents[1], tree))

@@ -1,0 +1,205 @@
+"""The one loop. It knows no factor, prior or schedule, and carries no derivative."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ep_jax import trees
+from ep_jax.engine import progress, resolution
+from ep_jax.engine.problem import Iterate, Problem
+from ep_jax.engine.schedule import Iterative, Move, Record
+from ep_jax.engine.status import Code, Status
+from ep_jax.engine.step import damp
+from ep_jax.families import Site
+
+# An improper move is halved this often, and then not made at all.
+_HALVINGS = 10
+# A run gives up after this many sweeps in a row that could not move, or that rounding spoils.
+_PATIENCE = 5
+# Each step of the scan makes up to this many sweeps, so a finished run skips few steps.
+_SWEEPS_A_STEP = 64
+
+
+class Run(NamedTuple):
+    """The last valid iterate and how it was reached."""
+
+    iterate: Iterate
+    log_evidence: Float[Array, ""]
+    status: Status
+    sweeps: Int[Array, ""]
+    history: Record
+
+
+class _Attempt(NamedTuple):
+    iterate: Iterate
+    tries: Int[Array, ""]
+    faults: Int[Array, " n"]
+    """Each site's `Code` in the latest attempt that failed, or 0."""
+    usable: Bool[Array, ""]
+
+
+class _State(NamedTuple):
+    attempt: _Attempt
+    move: Move
+    schedule_state: Any
+    record: Record
+    sweeps: Int[Array, ""]
+    strikes: Int[Array, ""]
+    converged: Bool[Array, ""]
+    running: Bool[Array, ""]
+
+
+def iterate_to_fixed_point(
+    problem: Problem,
+    schedule: Iterative,
+    sites: Site | None,
+    *,
+    valid: Bool[Array, ""],
+    tol: Float[Array, ""] | None,
+    max_sweeps: int,
+    show_progress: bool,
+    key: PRNGKeyArray | None,
+) -> Run:
+    """Sweep from `sites` until the moments match. Nothing is done unless `valid`.
+
+    The start is the first move, from the neutral sites. So it is shortened like any other, and
+    the program holds one copy of `condition`.
+    """
+    uncounted = int(sites is not None or not schedule.has_start)
+    sites = schedule.start(problem) if sites is None else sites
+    dtype = jax.tree.leaves(sites)[0].dtype
+
+    def sweep(state: _State) -> _State:
+        attempt = _advance(problem, state.attempt, state.move.sites, state.running)
+        iterate, share, sweeps = attempt.iterate, _share(attempt.tries - 1, dtype), state.sweeps + 1
+
+        gaps = problem.gaps(iterate)
+        wanted = resolution.default_tolerance(dtype) if tol is None else tol
+        gap, beyond_noise, error, widest = jnp.stack(
+            [
+                gaps,
+                gaps - resolution.noise(iterate),
+                resolution.error(iterate),
+                -iterate.conditioned.cavities.least_precision(),
+            ]
+        ).max(axis=1)
+        converged = gap <= wanted
+        if tol is None:
+            converged |= (beyond_noise <= wanted) & (gap >= state.record.gap) & (share == 1)
+        converged &= attempt.usable
+
+        strikes = jnp.where((share == 0) | (error > resolution.LIMIT), state.strikes + 1, 0)
+        running = state.running & attempt.usable & ~converged
+        running &= (strikes < _PATIENCE) & (sweeps < max_sweeps)
+        shortened = state.move.shortened + attempt.tries - 1
+        record = Record(gap, state.move.step_size * share, shortened, -widest)
+        if show_progress:
+            progress.report("sweeps", sweeps, "gap", gap, running)
+
+        move, schedule_state = lax.cond(
+            eqxi.unvmap_any(running),
+            lambda: _typed(schedule.step(problem, iterate, record, state.schedule_state), dtype),
+            lambda: (state.move, state.schedule_state),
+        )
+        return _State(attempt, move, schedule_state, record, sweeps, strikes, converged, running)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: problem.evaluate(sites)))
+    zero = jnp.zeros((), jnp.int32)
+    first = _State(
+        _Attempt(blank, zero, jnp.zeros(problem.likelihood.size, jnp.int32), jnp.array(False)),
+        *_typed((Move(sites, 1.0), schedule.init(problem, key)), dtype),
+        record=_typed(Record(jnp.inf, 0.0, 0, 0.0), dtype),
+        sweeps=zero - uncounted,
+        strikes=zero,
+        converged=jnp.array(False),
+        running=valid,
+    )
+    last, history = _scan(sweep, first, max_sweeps + uncounted)
+
+    iterate, sweeps = last.attempt.iterate, jnp.maximum(last.sweeps, 0)
+    idle = last.record._replace(step_size=0, shortened=0)
+    history = jax.tree.map(lambda x: x[uncounted : uncounted + max_sweeps], history)
+    history = trees.select(jnp.arange(max_sweeps) < sweeps, history, idle)
+    log_evidence = problem.log_evidence(iterate)
+    return Run(iterate, log_evidence, _status(problem, last, log_evidence, valid), sweeps, history)
+
+
+def _typed(tree: Any, dtype: jnp.dtype) -> Any:
+    """Python numbers as arrays of the loop's types."""
+    types = {float: dtype, int: jnp.int32, bool: jnp.bool_}
+    return jax.tree.map(lambda x: jnp.asarray(x, types[type(x)]) if type(x) in types else x, tree)
+
+
+def _share(halvings: Int[Array, ""], dtype: jnp.dtype) -> Float[Array, ""]:
+    return jnp.where(halvings > _HALVINGS, 0, 1 / (1 << halvings).astype(dtype))
+
+
+def _advance(problem: Problem, last: _Attempt, target: Site, running: Bool[Array, ""]) -> _Attempt:
+    """Go as far towards `target` as keeps `q` and every cavity proper, and every step finite."""
+    origin = last.iterate.sites
+    dtype = last.iterate.log_normalizers.dtype
+
+    def attempt(previous: _Attempt) -> _Attempt:
+        share = _share(previous.tries, dtype)
+        iterate = problem.evaluate(trees.select(share == 0, origin, damp(origin, target, share)))
+        now = iterate.conditioned
+        finite = trees.finite_rows((iterate.log_normalizers, iterate.proposals))
+        proper = now.cavities.is_proper() & now.marginals.is_proper()
+        faults = jnp.where(proper, jnp.where(finite, 0, Code.NOT_FINITE), Code.IMPROPER)
+        usable = faults.max() == 0
+        faults = jnp.where(usable, previous.faults, faults.astype(jnp.int32))
+        return _Attempt(iterate, previous.tries + 1, faults, usable)
+
+    return lax.while_loop(
+        lambda latest: running & ~latest.usable & (latest.tries <= _HALVINGS + 1),
+        attempt,
+        last._replace(tries=jnp.zeros_like(last.tries), usable=jnp.array(False)),
+    )
+
+
+def _scan(sweep: Callable[[_State], _State], first: _State, most: int) -> tuple[_State, Record]:
+    """Sweep while the run goes on, and stack the records. Under `vmap`, until the batch is done."""
+    width = min(most, _SWEEPS_A_STEP)
+
+    def recorded_sweep(carry: tuple[_State, Record, Array]) -> tuple[_State, Record, Array]:
+        state, records, count = carry
+        state = sweep(state)
+        records = trees.select(jnp.arange(width) == count, state.record, records)
+        return state, records, count + 1
+
+    def step(state: _State, _: None) -> tuple[_State, Record]:
+        records = jax.tree.map(lambda x: jnp.zeros(width, x.dtype), state.record)
+        state, records, _ = lax.while_loop(
+            lambda carry: carry[0].running & (carry[2] < width),
+            recorded_sweep,
+            (state, records, jnp.zeros((), jnp.int32)),
+        )
+        return state, records
+
+    last, records = lax.scan(step, first, length=-(-most // width))
+    return last, jax.tree.map(jnp.ravel, records)
+
+
+def _status(
+    problem: Problem, last: _State, log_evidence: Float[Array, ""], valid: Bool[Array, ""]
+) -> Status:
+    attempt = last.attempt
+    errors = resolution.error(attempt.iterate)
+    blocked = ~attempt.usable | (~last.converged & (attempt.tries > 1))
+    unresolved = attempt.usable & (errors.max() > resolution.LIMIT)
+
+    code = jnp.where(jnp.isfinite(log_evidence), Code.CONVERGED, Code.NOT_FINITE)
+    code = jnp.where(last.converged, code, Code.NOT_CONVERGED)
+    code = jnp.where(blocked, attempt.faults.max(), code)
+    code = jnp.where(unresolved, Code.UNRESOLVED, code)
+    code = jnp.where(valid, code, Code.INVALID_INPUT)
+
+    # Among the sites at fault, blame the one that wants to move most.
+    gaps = jnp.where(attempt.usable, problem.gaps(attempt.iterate), 0)
+    blame = jnp.where(unresolved, errors, jnp.where(blocked & (attempt.faults == 0), -1, gaps))
+    return Status(code.astype(jnp.int32), jnp.argmax(blame).astype(jnp.int32))

@@ -1,0 +1,94 @@
+"""A prior with its likelihood, and all that is known about them at one set of sites."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ep_jax import trees
+from ep_jax.engine.likelihood import Likelihood
+from ep_jax.engine.step import divide
+from ep_jax.factors.base import Factor, Power
+from ep_jax.families import Distribution, Site
+from ep_jax.priors.base import Conditioned, Prior, Structure
+
+
+class Iterate(NamedTuple):
+    """Sites, with what `condition` and the step make of them.
+
+    Attributes:
+        log_normalizers: of each site's tilted density.
+        proposals: the sites that undamped updates would give.
+    """
+
+    sites: Site
+    factorization: Any
+    conditioned: Conditioned
+    log_normalizers: Float[Array, " n"]
+    proposals: Site
+
+
+class Problem(eqx.Module):
+    """What a run works on."""
+
+    structure: Structure
+    likelihood: Likelihood
+
+    def __init__(self, prior: Prior, factors: tuple[Factor, ...], power: Power) -> None:
+        self.likelihood = Likelihood(factors, power, prior.size)
+        self.structure = prior.prepare(self.likelihood.size)
+
+    def neutral(self) -> Site:
+        return self.structure.marginals().neutral()
+
+    def given_sites(self, sites: Site | None, name: str) -> Site:
+        """A user's sites, written out to one a row, with the masked ones switched off."""
+        neutral = self.neutral()
+        if sites is None:
+            return neutral
+        if type(sites) is not type(neutral):
+            raise ValueError(f"{name} must be a {type(neutral).__name__}, such as post.sites")
+        for given, wanted in zip(jax.tree.leaves(sites), jax.tree.leaves(neutral), strict=True):
+            if given.shape not in ((), wanted.shape[1:], wanted.shape):
+                raise ValueError(f"{name} must have shape {wanted.shape}, but has {given.shape}")
+        return trees.select(self.likelihood.mask, neutral * sites, neutral)
+
+    def evaluate(self, sites: Site) -> Iterate:
+        """Condition on the sites, and take the step at each of them."""
+        return self.evaluate_with(sites, self.structure.factorize(sites))
+
+    def evaluate_with(self, sites: Site, factorization: Any) -> Iterate:
+        power = self.likelihood.power
+        conditioned = self.structure.condition(sites, power, factorization)
+        tilted = self.likelihood.tilt(conditioned.cavities)
+        proposals = divide(tilted, conditioned.cavities, power)
+        return Iterate(sites, factorization, conditioned, tilted.log_normalizer, proposals)
+
+    def gaps(self, iterate: Iterate) -> Float[Array, " n"]:
+        """The distance between each site's tilted and marginal moments, undamped.
+
+        It is taken through the proposed change of the site, so a power below 1 cannot shrink it.
+        """
+        change = iterate.proposals / iterate.sites
+        own = iterate.conditioned.marginals.gap(change)
+        return own + self.structure.joint_gap(iterate.conditioned, change)
+
+    def log_evidence(self, iterate: Iterate) -> Float[Array, ""]:
+        """`log prior(μ) − log q(μ) + Σᵢ [log Zᵢ + log marginalᵢ(μᵢ) − log cavityᵢ(μᵢ)] / power`.
+
+        Any point `μ` gives the same value. At q's mean no large terms cancel.
+        """
+        now = iterate.conditioned
+        return now.log_share + sites_share(
+            iterate.log_normalizers, now.marginals, now.cavities, self.likelihood.power
+        )
+
+
+def sites_share(
+    log_normalizers: Float[Array, " n"], marginals: Distribution, cavities: Distribution, power: Power
+) -> Float[Array, ""]:
+    """The sum over the sites in `Problem.log_evidence`."""
+    scales = marginals.log_prob(marginals.mean) - cavities.log_prob(marginals.mean)
+    return jnp.sum((log_normalizers + scales) / power)

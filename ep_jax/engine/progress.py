@@ -1,0 +1,36 @@
+"""A progress bar that is fed from inside a compiled loop."""
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+from tqdm.auto import tqdm
+
+_bars: dict[str, tqdm] = {}
+
+
+def report(
+    unit: str, count: Int[Array, ""], name: str, value: Float[Array, ""], running: Bool[Array, ""]
+) -> None:
+    """Show `count` units done and a named value. A batch shows its largest of each, in one bar."""
+
+    def show(count: Array, value: Array, running: Array) -> None:
+        if unit not in _bars:
+            _bars[unit] = tqdm(desc="ep_jax", unit=f" {unit}")
+        bar = _bars[unit]
+        bar.set_postfix_str(f"{name} {float(value):.3g}", refresh=False)
+        bar.update(max(int(count) - bar.n, 0))  # tqdm throttles its own output
+        if not running:
+            _bars.pop(unit).close()
+
+    jax.debug.callback(show, _largest(count), _largest(value), eqxi.unvmap_any(running))
+
+
+@jax.custom_batching.custom_vmap
+def _largest(x: Array) -> Array:
+    return x
+
+
+@_largest.def_vmap
+def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return _largest(jnp.nanmax(x, axis=0)), False

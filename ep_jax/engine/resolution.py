@@ -1,0 +1,27 @@
+"""What rounding lets a run resolve: when to stop asking for a smaller gap, and when to fail."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ep_jax.engine.problem import Iterate
+
+LIMIT = 0.02
+"""A run fails if rounding may have moved a site's moments by more than this gap."""
+
+
+def error(iterate: Iterate) -> Float[Array, " n"]:
+    """An estimate of the error, as a gap, that rounding leaves at each site."""
+    marginals = iterate.conditioned.marginals
+    # A mean that is merely rounded is no error. It becomes one as far as the site depends on it.
+    dependence = jnp.sqrt(jnp.minimum(marginals.gap(iterate.sites), 1))
+    return iterate.conditioned.rounding + dependence * marginals.rounding()
+
+
+def default_tolerance(dtype: jnp.dtype) -> float:
+    return 1e-6 if dtype == jnp.float64 else 1e-5
+
+
+def noise(iterate: Iterate) -> Float[Array, " n"]:
+    """A bound on the gap that rounding alone can keep up at each site."""
+    now = iterate.conditioned
+    return jnp.minimum(8 * (now.rounding + now.marginals.rounding()), 4 * LIMIT)

@@ -1,0 +1,72 @@
+"""What the engine asks of a schedule."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ep_jax.engine.problem import Iterate, Problem
+from ep_jax.families import Site
+from ep_jax.fields import Declared
+
+
+class Move(NamedTuple):
+    """Where a schedule wants the sites next. The loop shortens a move that is not proper.
+
+    Attributes:
+        step_size: the share of the proposed change that the move takes.
+        shortened: how many updates within it the schedule shortened or skipped.
+    """
+
+    sites: Site
+    step_size: Float[Array, ""]
+    shortened: Int[Array, ""] | int = 0
+
+
+class Record(NamedTuple):
+    """One sweep. As `post.history`, each field has `max_sweeps` entries.
+
+    After the last sweep `step_size` and `shortened` are zero, and the others keep their value.
+
+    Attributes:
+        gap: the largest distance between a site's tilted and marginal moments, after the sweep.
+        step_size: the share of the proposed change that was taken.
+        shortened: how often a step was halved or skipped because it would have been improper.
+        least_cavity_precision: the smallest precision of any cavity, after the sweep.
+    """
+
+    gap: Float[Array, "*sweeps"]
+    step_size: Float[Array, "*sweeps"]
+    shortened: Int[Array, "*sweeps"]
+    least_cavity_precision: Float[Array, "*sweeps"]
+
+
+class Schedule(Declared):
+    """Which sites move, and how far."""
+
+
+class Iterative(Schedule):
+    """A schedule that seeks a fixed point."""
+
+    has_start: ClassVar[bool] = False
+    """Whether `start` does work, which then counts as the first sweep."""
+
+    def start(self, problem: Problem) -> Site:
+        """The sites to begin at when the caller gives none."""
+        return problem.neutral()
+
+    @abc.abstractmethod
+    def init(self, problem: Problem, key: PRNGKeyArray | None) -> Any:
+        """The state for the first `step`."""
+
+    @abc.abstractmethod
+    def step(self, problem: Problem, iterate: Iterate, last: Record, state: Any) -> tuple[Move, Any]:
+        """The next move from `iterate`, which the sweep `last` led to, and the next state."""
+
+
+class OnePass(Schedule):
+    """A schedule that seeks no fixed point. It is differentiated through its pass."""
+
+    @abc.abstractmethod
+    def run(self, problem: Problem) -> tuple[Site, Float[Array, ""]]:
+        """The sites, and the schedule's own estimate of the log evidence."""

@@ -1,0 +1,112 @@
+"""A whole run under `jit`: from a prior and factors to a differentiable result."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ep_jax import constraints, trees
+from ep_jax.engine import derivatives, resolution
+from ep_jax.engine.derivatives import Moments, moments_of
+from ep_jax.engine.loop import Run, iterate_to_fixed_point
+from ep_jax.engine.problem import Problem
+from ep_jax.engine.schedule import Iterative, OnePass, Record, Schedule
+from ep_jax.engine.status import Code, Status
+from ep_jax.factors.base import Factor, Power, is_one
+from ep_jax.families import Site
+from ep_jax.fields import is_valid
+from ep_jax.priors.base import Prior
+
+
+class Options(NamedTuple):
+    """The keywords that `infer` and `fit` share, checked and cast."""
+
+    schedule: Schedule
+    power: Power
+    init: Site | None
+    tol: Float[Array, ""] | None
+    max_sweeps: int
+    progress: bool
+    key: PRNGKeyArray | None
+
+
+class Result(NamedTuple):
+    """What a posterior keeps of a run. After a failure it is the last valid iterate."""
+
+    moments: Moments
+    log_evidence: Float[Array, ""]
+    factorization: Any
+    status: Status
+    sweeps: Int[Array, ""]
+    history: Record
+
+
+@eqx.filter_jit
+def solve(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Result:
+    problem = Problem(prior, factors, options.power)
+    valid = all_valid(prior, factors, options)
+    if isinstance(options.schedule, OnePass):
+        return _one_pass(problem, options, valid)
+    return differentiable(problem, find_fixed_point(problem, options, valid))
+
+
+def all_valid(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Bool[Array, ""]:
+    valid = is_valid((prior, factors, options))
+    if not is_one(options.power):
+        valid &= constraints.share.contains(options.power).all()
+    return valid
+
+
+def find_fixed_point(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Run:
+    problem, options = trees.frozen((problem, options))
+    assert isinstance(options.schedule, Iterative)
+    return iterate_to_fixed_point(
+        problem,
+        options.schedule,
+        None if options.init is None else problem.given_sites(options.init, "init"),
+        valid=valid,
+        tol=options.tol,
+        max_sweeps=options.max_sweeps,
+        show_progress=options.progress,
+        key=options.key,
+    )
+
+
+def differentiable(problem: Problem, run: Run) -> Result:
+    """The loop's findings, with their derivatives in `problem` attached."""
+    known, ok = run.iterate.factorization, run.status.ok
+    # The checkpoint keeps a gradient of the evidence alone from storing the moments' matrices.
+    attach = eqx.filter_checkpoint(derivatives.at_fixed_point)
+    moments = attach(problem, moments_of(run.iterate), known, ok)
+    log_evidence = derivatives.stationary_evidence(problem, moments, known, run.log_evidence)
+    moments, log_evidence = derivatives.nan_derivatives_unless(ok, (moments, log_evidence))
+    return Result(moments, log_evidence, known, run.status, run.sweeps, run.history)
+
+
+def _one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
+    assert isinstance(options.schedule, OnePass)
+    name = type(options.schedule).__name__
+    if options.init is not None or not is_one(options.power):
+        raise ValueError(f"{name} makes one pass from the prior, and takes no init or power")
+    sites, log_evidence = options.schedule.run(problem)
+    iterate = problem.evaluate(sites)
+
+    seen, fixed = trees.frozen((iterate, problem))
+    proper, errors = seen.conditioned.marginals.is_proper(), resolution.error(seen)
+    finite = trees.finite_rows(seen.sites)
+    code = jnp.where(errors.max() > resolution.LIMIT, Code.UNRESOLVED, Code.COMPLETED)
+    code = jnp.where(proper.all(), code, Code.IMPROPER)
+    code = jnp.where(finite.all() & jnp.isfinite(log_evidence), code, Code.NOT_FINITE)
+    site = jnp.where(finite.all(), jnp.argmax(errors), jnp.argmin(finite))
+    status = Status(jnp.where(valid, code, Code.INVALID_INPUT).astype(jnp.int32), site)
+
+    one = jnp.ones((), jnp.int32)
+    least = seen.conditioned.cavities.least_precision().min()
+    record = Record(fixed.gaps(seen).max(), jnp.ones_like(least), one - 1, least)
+    moments, log_evidence = derivatives.nan_derivatives_unless(
+        status.ok, (moments_of(iterate), log_evidence)
+    )
+    history = jax.tree.map(jnp.atleast_1d, record)
+    return Result(moments, log_evidence, iterate.factorization, status, one, history)

@@ -1,0 +1,204 @@
+"""What a factor is, and how its one-site `tilt` is run on many sites."""
+
+import abc
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ep_jax import trees
+from ep_jax.constraints import Constraint
+from ep_jax.families import Distribution, Normal, Site
+from ep_jax.fields import Declared, Rule, declarations, field, is_valid
+from ep_jax.inputs import Numbers, cast, dtype_of
+
+Power: TypeAlias = Float[Array, "..."] | float
+"""The Python float 1.0 for ordinary EP, which selects closed forms, and otherwise an array."""
+
+_SWITCH = Constraint("True or False", lambda x: (x == 0) | (x == 1), 1.0)
+
+
+def is_one(power: Power) -> bool:
+    return isinstance(power, int | float) and power == 1
+
+
+class Tilted(eqx.Module):
+    """The density `cavity × factor^power`, as far as EP needs it.
+
+    Attributes:
+        log_normalizer: the logarithm of its integral.
+        matched: the member of the cavity's family that has its moments.
+        ratio: `matched / cavity`. Optional: that quotient cancels for a weak site, so a factor
+            that has a better formula gives it here.
+    """
+
+    log_normalizer: Float[Array, "*batch"]
+    matched: Distribution
+    ratio: Site | None = None
+
+    @property
+    def mean(self) -> Array:
+        return self.matched.mean
+
+    @property
+    def variance(self) -> Array:
+        return self.matched.variance
+
+
+class Factor(Declared):
+    """A likelihood or constraint. To write one, declare its fields and give `tilt`.
+
+    Every factor takes `mask=`. False switches a site off exactly, and its data may then be NaN.
+
+    >>> class Exponential(ep.factors.Factor):
+    ...     '''exp(y · f)'''
+    ...     y: jax.Array = ep.field("data")
+    ...     def tilt(self, cavity, power):
+    ...         slope = power * self.y
+    ...         mean = cavity.mean + slope * cavity.variance
+    ...         matched = ep.Normal(mean, variance=cavity.variance)
+    ...         return ep.Tilted(slope * (cavity.mean + mean) / 2, matched)
+    >>> print(f"{ep.infer(ep.Normal(0.0, variance=2.0), Exponential([1, 2])).mean:.1f}")
+    6.0
+    """
+
+    mask: Float[Array, "*n"] | None = field("data", constraint=_SWITCH, default=None, kw_only=True)
+
+    log_concave: ClassVar[bool] = False
+    """A promise that spares the default schedule from compiling its most cautious updates."""
+
+    @abc.abstractmethod
+    def tilt(self, cavity: Any, power: Power) -> Tilted:
+        """The normaliser and moments of `cavity × factor^power`, written for one site."""
+
+    @property
+    def family(self) -> type[Distribution]:
+        """The family of the variable that one site sees."""
+        return Normal
+
+    def predictive(self, latent: Any, **per_row: Numbers) -> Any:
+        """The distribution of new data, given the distribution of their latent values.
+
+        Parameters that have one value a site are given anew, as keywords.
+        """
+        raise NotImplementedError(f"{type(self).__name__} defines no predictive distribution")
+
+    def log_predictive(self, latent: Distribution) -> Float[Array, "*batch"]:
+        """The log density of each row's data under `latent`, and zero where it is masked."""
+        return _log_predictive(*cast((self, latent), dtype_of(latent)))
+
+    def for_new_rows(self, latent: Distribution, names: list[str], **per_row: Numbers) -> list[Any]:
+        """The fields `names` for `predictive`: from `per_row` if there, else the shared value."""
+        owner = f"{type(self).__name__}.predictive"
+        for name in per_row.keys() - set(names):
+            raise TypeError(f"{owner} takes no keyword {name!r}")
+        for name in set(names) - per_row.keys():
+            if name in self.per_site() and declarations(type(self))[name].kind == "parameter":
+                raise ValueError(f"{owner} needs {name}= for the new rows, as it varies by site")
+        others = dict.fromkeys(declarations(type(self)).keys() - set(names))
+        new = trees.replace(self, **others, **per_row)
+        Declared.__check_init__(new)
+        new.batch_shape_with(latent)
+        return [getattr(cast(new, dtype_of(latent)), name) for name in names]
+
+    def per_site(self) -> dict[str, Any]:
+        """The fields that have one value a site."""
+        ranks = declarations(type(self))
+        return {n: v for n, v in self.arrays().items() if np.ndim(v) > (ranks[n].rank or 0)}
+
+    @property
+    def size(self) -> int | None:
+        """The number of sites, or `None` if every field is shared."""
+        return next((len(value) for value in self.per_site().values()), None)
+
+    def batch_shape_with(self, latent: Distribution) -> tuple[int, ...]:
+        """The shape that the sites and `latent` broadcast to."""
+        name, shape = type(self).__name__, latent.batch_shape
+        if self.size is None:
+            return shape
+        if shape[-1:] not in ((), (self.size,)) and 1 not in (shape[-1], self.size):
+            raise ValueError(f"{name} has {self.size} rows, but the latent values have {shape[-1]}")
+        return np.broadcast_shapes(shape, (self.size,))
+
+    def reshaped(self) -> dict[str, Any]:
+        columns, sizes = {}, {}
+        for name, value in self.per_site().items():
+            rank = declarations(type(self))[name].rank
+            if not rank and value.shape[1:] == (1,):
+                columns[name] = value[:, 0]
+            elif value.ndim > (2 if rank is None else rank + 1):
+                raise self.shape_error(name, "shared, or have one entry a site")
+            sizes[name] = len(value)
+        if len(set(sizes.values())) > 1:
+            listing = ", ".join(f"{name} has {size}" for name, size in sizes.items())
+            raise ValueError(f"{type(self).__name__}: the numbers of rows differ: {listing}")
+        return columns
+
+    def rules(self) -> Iterator[Rule]:
+        for rule in super().rules():
+            rank = np.ndim(rule.holds)
+            per_site = rule.name in self.per_site() or (rank and self.arrays()[rule.name].ndim == 0)
+            if self.mask is None or rule.name == "mask" or not per_site:
+                yield rule
+            else:
+                off = (self.mask == 0).reshape((-1,) + (1,) * (rank - 1))
+                yield rule._replace(holds=rule.holds | off)
+
+    def take(self, indices: Int[Array, " k"]) -> Self:
+        """The factor of the sites `indices`."""
+        return trees.replace(self, **trees.take(self.per_site(), indices))
+
+    def cleaned(self) -> Self:
+        """Masked rows overwritten with a valid one, or their NaN would reach the gradient."""
+        if self.mask is None:
+            return self
+        on = jnp.atleast_1d(self.mask != 0)
+        rows = {}
+        for name, value in self.per_site().items():
+            example = declarations(type(self))[name].constraint.example
+            stand_in = jnp.where(on.any(), value[jnp.argmax(on)], example)
+            rows[name] = value if name == "mask" else trees.select(on, value, stand_in)
+        return trees.replace(self, **rows)
+
+
+def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
+    """`factor.tilt` at every site, with `ratio` filled in. The factor must be `cleaned`."""
+    if not isinstance(cavities, factor.family):
+        raise ValueError(
+            f"{type(factor).__name__} acts on a {factor.family.__name__}, "
+            f"but its sites see a {type(cavities).__name__}"
+        )
+    shape = np.broadcast_shapes(factor.batch_shape_with(cavities), np.shape(power))
+    rank, count = len(shape), math.prod(shape)
+
+    def flat(x: Array, leading_axes: int) -> Array:
+        event = x.shape[leading_axes:]
+        return jnp.broadcast_to(x, shape + event).reshape(count, *event)
+
+    def one_site(rows: dict[str, Array], cavity: Distribution, exponent: Array | None) -> Tilted:
+        own = trees.replace(factor, **rows)
+        tilted = own.tilt(cavity, 1.0 if exponent is None else exponent)
+        if tilted.ratio is None:
+            tilted = trees.replace(tilted, ratio=tilted.matched / cavity)
+        if own.mask is None:
+            return tilted
+        untouched = Tilted(jnp.zeros_like(tilted.log_normalizer), cavity, cavity.neutral())
+        return trees.select(own.mask != 0, tilted, untouched)
+
+    tilted = jax.vmap(one_site)(
+        {name: flat(value, 1) for name, value in factor.per_site().items()},
+        jax.tree.map(lambda x: flat(x, rank), cavities.broadcast(shape)),
+        None if is_one(power) else flat(jnp.asarray(power), np.ndim(power)),
+    )
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), tilted)
+
+
+@eqx.filter_jit
+def _log_predictive(factor: Factor, latent: Distribution) -> Float[Array, "*batch"]:
+    tilted = tilt_sites(factor.cleaned(), latent, 1.0)
+    return trees.nan_unless(is_valid(factor), tilted.log_normalizer)

@@ -1,0 +1,67 @@
+"""Hard bounds on the latent value."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ep_jax import constraints, trees
+from ep_jax.factors import truncation
+from ep_jax.factors.base import Factor, Power, Tilted
+from ep_jax.factors.predictive import Bernoulli
+from ep_jax.families import Normal
+from ep_jax.families.normal import normal, normal_site
+from ep_jax.fields import Rule, field
+from ep_jax.inputs import Numbers
+
+# An infinite end stands in as one this many standard deviations away, where no mass is left.
+_FAR = 100.0
+
+
+class Interval(Factor):
+    """1 where `lower < f < upper`, and 0 elsewhere. Either end may be infinite. A closed form.
+
+    Its `predictive` is the chance that a latent value lies within the bounds.
+
+    >>> post = ep.infer(ep.Normal(0.0, variance=1.0), ep.factors.Interval(0.5, jnp.inf))
+    >>> print(f"{post.mean:.4f} {post.variance:.4f}")
+    1.1411 0.2685
+    """
+
+    lower: Float[Array, "*n"] = field("data", constraint=constraints.lower_bound)
+    upper: Float[Array, "*n"] = field("data", constraint=constraints.upper_bound)
+
+    log_concave: ClassVar[bool] = True
+
+    def __init__(self, lower: Numbers, upper: Numbers, *, mask: Numbers = None) -> None:
+        self.lower = lower
+        self.upper = upper
+        self.mask = mask
+
+    def relations(self) -> Iterator[Rule]:
+        yield Rule("lower", "below upper", self.lower < self.upper)
+
+    def tilt(self, cavity: Normal, power: Power) -> Tilted:
+        # Mirror the problem so that the lower end is the one nearer the cavity's mean.
+        mirror = self.upper - cavity.mean < cavity.mean - self.lower
+        sign = jnp.where(mirror, -1, 1).astype(cavity.mean.dtype)
+        near, far = trees.select(mirror, (self.upper, self.lower), (self.lower, self.upper))
+        has_near, has_far = jnp.isfinite(near), jnp.isfinite(far)
+        near, far = jnp.where(has_near, near, 0), jnp.where(has_far, far, 0)
+
+        scale = sign * cavity.std
+        bound = jnp.where(has_near, (near - cavity.mean) / scale, -_FAR)
+        width = jnp.where(has_far, (far - near) / scale, jnp.maximum(-bound, 0) + _FAR)
+        z = truncation.between(bound, width)
+
+        mean = jnp.where(bound > -1, near + scale * z.excess, cavity.mean + scale * z.mean)
+        variance = cavity.variance * z.variance
+        precision = z.shrinkage / variance
+        ratio = normal_site(precision, precision * mean + z.mean / scale)
+        return Tilted(z.log_mass, normal(mean, variance), ratio)
+
+    def predictive(self, latent: Normal, **per_row: Numbers) -> Bernoulli:
+        lower, upper = self.for_new_rows(latent, ["lower", "upper"], **per_row)
+        bounds = trees.build(Interval, lower=lower, upper=upper, mask=None)
+        return Bernoulli(jnp.exp(bounds.log_predictive(latent)))

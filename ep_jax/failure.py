@@ -1,0 +1,57 @@
+"""The error of a failed run, and its words."""
+
+from typing import Any
+
+import numpy as np
+
+from ep_jax.engine.status import Code
+
+_ENABLE_X64 = 'enable 64-bit with jax.config.update("jax_enable_x64", True) and float64 arrays'
+
+# For each code: the reason, and what to try.
+_EXPLANATIONS = {
+    Code.NOT_CONVERGED: (
+        "the moments still differ by {gap:.2g} after {sweeps} sweeps, most at {site}",
+        "raise max_sweeps, use the default schedule, or take a smaller step_size",
+    ),
+    Code.IMPROPER: (
+        "the updates make q or the cavity of {site} improper",
+        "use ep.schedules.Sequential(step_size=0.3) or a power below 1, and check that the kernel "
+        "is positive semidefinite and that the data do not conflict with the model",
+    ),
+    Code.NOT_FINITE: (
+        "the tilted moments of {site} are not finite",
+        "check that row's data, and that the prior gives it some probability",
+    ),
+    Code.UNRESOLVED: (
+        "{dtype} cannot resolve the posterior at {site}: it is too narrow beside the prior's "
+        "variance or its own mean",
+        "centre the data, allow for more noise, or check that hard constraints do not contradict "
+        "one another",
+    ),
+    Code.INVALID_INPUT: (
+        "an argument is invalid in {dtype}: {detail}",
+        "correct that argument",
+    ),
+    Code.FIT_NOT_CONVERGED: (
+        "the optimiser stopped after {detail}",
+        "raise max_steps, start elsewhere, or hold a parameter that runs away with fixed= or "
+        "log_prior=",
+    ),
+}
+
+
+class InferenceError(RuntimeError):
+    """A run failed. `posterior` holds its last valid iterate, and the reason in its `status`."""
+
+    def __init__(self, message: str, posterior: Any = None) -> None:
+        super().__init__(message)
+        self.posterior = posterior
+
+
+def explain(code: Code, dtype: np.dtype, **facts: Any) -> str:
+    reason, advice = _EXPLANATIONS[code]
+    if dtype == np.float32:
+        first = code == Code.UNRESOLVED
+        advice = f"{_ENABLE_X64}; or {advice}" if first else f"{advice}; or {_ENABLE_X64}"
+    return f"EP failed ({code.label}): {reason.format(dtype=dtype, **facts)}. What to try: {advice}."

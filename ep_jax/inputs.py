@@ -1,0 +1,98 @@
+"""From what users hold (lists, pandas, integers, datetimes) to arrays of one dtype."""
+
+import datetime
+from typing import Any, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+T = TypeVar("T")
+
+Numbers: TypeAlias = Any
+"""A number, an array, a list or a pandas object."""
+
+_DAY = np.timedelta64(1, "D")
+
+
+def concrete(value: Any) -> Any:
+    """`value` on the host, or the tracer itself under `jit` and `vmap`. Sees through `grad`."""
+    if isinstance(value, Tracer):
+        known = value.to_concrete_value()
+        return value if known is None else np.asarray(known)
+    return np.asarray(value)
+
+
+def as_floats(value: Numbers, name: str) -> Any:
+    """Floats with no digit lost: NumPy or JAX arrays, or a Python float, which has no dtype yet.
+
+    Dates become days since 1970 and durations become days. Missing entries become NaN.
+    """
+    if type(value) in (float, int, bool):
+        return float(value)
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        value = jnp.asarray(value)
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
+        return value if value.dtype.itemsize >= 4 else value.astype(jnp.float32)
+    if isinstance(value, Tracer) and not jnp.iscomplexobj(value):
+        return 1.0 * jnp.asarray(value)
+    try:
+        return _host_floats(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of real numbers: {error}") from None
+
+
+def _host_floats(value: Numbers) -> np.ndarray:
+    array = np.asarray(value)
+    match array.dtype.kind:
+        case "f":
+            floats = array.astype(np.float64 if array.itemsize > 4 else np.float32)
+        case "b" | "i" | "u":
+            floats = array.astype(np.float64)
+        case "M":
+            floats = (array - np.datetime64(0, "s")) / _DAY
+        case "m":
+            floats = array / _DAY
+        case "O":
+            floats = np.array([_number(entry) for entry in array.flat]).reshape(array.shape)
+        case _:
+            raise TypeError(f"got entries of type {array.dtype}")
+    return np.where(value.mask, np.nan, floats) if np.ma.isMaskedArray(value) else floats
+
+
+def _number(entry: Any) -> float:
+    if isinstance(entry, str | bytes):
+        raise TypeError(f"got the text {entry!r}")
+    if entry is None or type(entry).__name__ in ("NAType", "NaTType"):
+        return np.nan
+    if isinstance(entry, datetime.datetime):
+        return entry.replace(tzinfo=entry.tzinfo or datetime.UTC).timestamp() / 86400
+    if isinstance(entry, datetime.date | np.datetime64):
+        return float(_host_floats(np.datetime64(entry)))
+    if isinstance(entry, datetime.timedelta):
+        return entry.total_seconds() / 86400
+    return float(entry)
+
+
+def dtype_of(tree: Any) -> np.dtype:
+    """The float dtype that the arrays of `tree` promote to. Python floats follow the others."""
+    return jnp.result_type(float, *filter(eqx.is_inexact_array, jax.tree.leaves(tree)))
+
+
+def cast(tree: T, dtype: np.dtype) -> T:
+    """Give every float leaf one strong dtype, so that `jit` sees one signature for all values."""
+
+    def cast_leaf(leaf: Any) -> Any:
+        if not (isinstance(leaf, float) or eqx.is_inexact_array(leaf)):
+            return leaf
+        if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
+            return leaf
+        if isinstance(leaf, Tracer):
+            return jax.lax.convert_element_type(leaf, dtype)
+        return np.asarray(leaf, dtype)
+
+    return jax.tree.map(cast_leaf, tree)

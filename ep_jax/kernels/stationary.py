@@ -1,0 +1,103 @@
+"""Kernels of `r`, the Euclidean distance after dividing by the lengthscale."""
+
+import abc
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ep_jax import constraints
+from ep_jax.fields import field
+from ep_jax.inputs import Numbers
+from ep_jax.kernels.base import Dims, ScaledKernel
+from ep_jax.kernels.points import Points, sum_over_columns
+
+
+class Stationary(ScaledKernel):
+    """`variance · correlation(r²)`. A matrix costs N·M·D."""
+
+    @abc.abstractmethod
+    def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]: ...
+
+    def matrix(self, a: Points, b: Points | None = None) -> Float[Array, "n m"]:
+        a, b = self.inputs(a, b)
+        if jnp.ndim(self.lengthscale) == 0:
+            # Outside the sum, its gradient needs no second pass over the columns.
+            r2 = sum_over_columns(jnp.square, a, b) * (1 / self.lengthscale) ** 2
+        else:
+            r2 = sum_over_columns(lambda d, w: jnp.square(d * w), a, b, 1 / self.lengthscale)
+        return self.variance * self.correlation(r2)
+
+
+class RBF(Stationary):
+    """`variance · exp(−r²/2)`: infinitely smooth functions.
+
+    >>> print(ep.kernels.RBF(lengthscale=2.0, variance=3.0)([0.0], [0.0, 2.0]).round(3))
+    [[3.   1.82]]
+    """
+
+    def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        return jnp.exp(-r2 / 2)
+
+
+def _matern(x2: Array, polynomial: Callable[[Array], Array | float], slope: float) -> Array:
+    """`polynomial(x) · exp(−x)`, and `1 − slope · x²` at zero, where the root has no derivative."""
+    x = jnp.sqrt(jnp.where(x2 == 0, 1, x2))
+    return jnp.where(x2 == 0, 1 - slope * x2, polynomial(x) * jnp.exp(-x))
+
+
+class Matern12(Stationary):
+    """`variance · exp(−r)`: continuous functions with no derivative.
+
+    >>> print(ep.kernels.Matern12()([0.0], [1.0]).round(3))
+    [[0.368]]
+    """
+
+    def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        return _matern(r2, lambda x: 1.0, 0.0)
+
+
+class Matern32(Stationary):
+    """`variance · (1 + x) exp(−x)` with `x = √3 r`: functions with one derivative.
+
+    >>> print(ep.kernels.Matern32()([0.0], [1.0]).round(3))
+    [[0.483]]
+    """
+
+    def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        return _matern(3 * r2, lambda x: 1 + x, 1 / 2)
+
+
+class Matern52(Stationary):
+    """`variance · (1 + x + x²/3) exp(−x)` with `x = √5 r`: functions with two derivatives.
+
+    >>> print(ep.kernels.Matern52()([0.0], [1.0]).round(3))
+    [[0.524]]
+    """
+
+    def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        return _matern(5 * r2, lambda x: 1 + x + x**2 / 3, 1 / 6)
+
+
+class RationalQuadratic(Stationary):
+    """`variance · (1 + r²/(2 alpha))^−alpha`: a mixture of RBF lengthscales.
+
+    >>> print(ep.kernels.RationalQuadratic(alpha=1.0)([0.0], [1.0]).round(3))
+    [[0.667]]
+    """
+
+    alpha: Float[Array, ""] = field("parameter", constraint=constraints.positive)
+
+    def __init__(
+        self,
+        lengthscale: Numbers = 1.0,
+        variance: Numbers = 1.0,
+        *,
+        alpha: Numbers = 1.0,
+        dims: Dims = None,
+    ) -> None:
+        super().__init__(lengthscale, variance, dims=dims)
+        self.alpha = alpha
+
+    def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
+        return jnp.exp(-self.alpha * jnp.log1p(r2 / (2 * self.alpha)))

@@ -1,0 +1,1 @@
+"""Priors: each is the linear algebra of one structure, and knows no factor."""

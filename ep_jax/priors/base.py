@@ -1,0 +1,127 @@
+"""What the engine asks of a prior."""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+from jaxtyping import Array, Bool, Float, Int
+
+from ep_jax.factors.base import Power
+from ep_jax.families import Distribution, Site
+from ep_jax.fields import Declared
+from ep_jax.inputs import Numbers
+
+
+class Conditioned(eqx.Module):
+    """The prior times some sites, as the sites see it. NaN throughout if it is improper.
+
+    Attributes:
+        variable: has the mean and variance of what the prior is on.
+        marginals: what each site sees.
+        cavities: the same, without `site^power`.
+        log_share: `log prior(μ) − log q(μ)` at q's mean: the prior's share of the evidence.
+        rounding: the error, as a gap, that the linear algebra may have left in each cavity.
+    """
+
+    variable: Distribution
+    marginals: Distribution
+    cavities: Distribution
+    log_share: Float[Array, ""]
+    rounding: Float[Array, " n"]
+
+
+class Surrogate(eqx.Module):
+    """A cheap model of how cavities answer to sites. It only steers, so it may be inexact."""
+
+    @abc.abstractmethod
+    def cavities(self, sites: Any, marginals: Any, power: Power) -> Distribution:
+        """The cavities under `sites`. `marginals` is the caller's guess of the marginals there."""
+
+
+class Tracker(eqx.Module):
+    """Follows `q` cheaply while sites change a few at a time, each at most once."""
+
+    @abc.abstractmethod
+    def cavities(self, indices: Int[Array, " k"]) -> Distribution:
+        """The cavities of sites that have not changed yet."""
+
+    @abc.abstractmethod
+    def admits(self, indices: Int[Array, " k"], change: Any) -> Bool[Array, ""]:
+        """Whether `q` stays proper when those sites are multiplied by `change`."""
+
+    @abc.abstractmethod
+    def absorb(self, indices: Int[Array, " k"], change: Any) -> Self:
+        """The tracker after that change."""
+
+    @abc.abstractmethod
+    def restrict(self, indices: Int[Array, " k"]) -> Self:
+        """A tracker of those sites alone, numbered from 0."""
+
+
+class Structure(eqx.Module):
+    """A prior that is ready for sweeps: the linear algebra of one structure.
+
+    The costly part of conditioning is `factorize`, which carries no derivative. The other methods
+    take its result, and are differentiable to any order in the structure and in the sites.
+    """
+
+    @abc.abstractmethod
+    def marginals(self) -> Distribution:
+        """What each site sees under the prior alone."""
+
+    @abc.abstractmethod
+    def factorize(self, sites: Any) -> Any:
+        """A pytree of arrays that makes the methods below cheap at these sites."""
+
+    @abc.abstractmethod
+    def condition(self, sites: Any, power: Power, factorization: Any) -> Conditioned:
+        """Multiply the prior by the sites. `power` is 1.0, or has one entry a site."""
+
+    @abc.abstractmethod
+    def distribution(self, sites: Any, factorization: Any) -> Distribution:
+        """`q` in full."""
+
+    @abc.abstractmethod
+    def evidence_tangent(self, tangent: Self, sites: Any, factorization: Any) -> Float[Array, ""]:
+        """The derivative of `log ∫ prior × sites` along `tangent`, whose zeros may be `None`."""
+
+    @abc.abstractmethod
+    def joint_gap(self, conditioned: Conditioned, change: Site) -> Float[Array, ""] | float:
+        """What to add to each site's gap, where many small changes can sum to a large one."""
+
+    @abc.abstractmethod
+    def tracker(self, at: tuple[Any, Conditioned, Any] | None) -> Tracker:
+        """Start tracking at `(sites, conditioned, factorization)`, or at the prior itself."""
+
+    @abc.abstractmethod
+    def response(self, sites: Any, conditioned: Conditioned, factorization: Any) -> Surrogate:
+        """A surrogate that is right to first order near `sites`."""
+
+    @abc.abstractmethod
+    def sketch(self) -> Surrogate:
+        """A surrogate that is roughly right anywhere, to find a start on."""
+
+
+class Prior(Declared):
+    """A prior as users state it."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int | None:
+        """The number of sites, or `None` if any number will do."""
+
+    @abc.abstractmethod
+    def prepare(self, size: int) -> Structure:
+        """The work that is done once, for `size` sites."""
+
+
+class Predictive(Prior):
+    """A prior over a function, which can be asked about new inputs."""
+
+    @abc.abstractmethod
+    def new_inputs(self, X_new: Numbers) -> Any:
+        """`X_new` checked and converted, outside `jit`."""
+
+    @abc.abstractmethod
+    def predict(self, inputs: Any, sites: Any, factorization: Any, joint: bool) -> Distribution:
+        """`q` at new inputs: one marginal a row, or with `joint` all rows together."""

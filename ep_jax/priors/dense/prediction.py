@@ -1,0 +1,87 @@
+"""A dense `q` carried to new points."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ep_jax.families import Normal, NormalSite
+from ep_jax.families.normal import normal
+from ep_jax.linalg import matmul
+from ep_jax.priors.dense import derivatives
+from ep_jax.priors.dense.factorization import Factorization
+from ep_jax.priors.dense.structure import Dense
+
+
+class Predictor(eqx.Module):
+    """What predictions need of `q`. A point costs N²."""
+
+    dense: Dense
+    sites: NormalSite
+    factorization: Factorization
+    marginals: Normal
+    weights: Float[Array, " n"]
+
+    def __init__(self, dense: Dense, sites: NormalSite, factorization: Factorization) -> None:
+        self.dense, self.sites, self.factorization = dense, sites, factorization
+        marginals = dense.condition(sites, 1.0, factorization).marginals
+        assert isinstance(marginals, Normal)
+        self.marginals = marginals
+        self.weights = dense.weights(sites, factorization)
+
+    def at(self, prior: Normal, cross: Float[Array, "m n"]) -> Normal:
+        """`q` at points with these prior marginals and covariances with the training points.
+
+        `k(x, x) − kᵀ W k` cancels where the data leave little doubt. So a new value is taken as
+        the nearest training value plus a difference, which is small there and zero on the point.
+        """
+        K, own = self.dense.K, self.dense.marginals()
+        distances = lax.stop_gradient(own.variance - 2 * cross)
+        nearest = jnp.argmin(distances, axis=1)
+        # An anchor helps if the difference from it has less prior variance than the value has.
+        use = (distances.min(axis=1) < 0).astype(cross.dtype)
+        anchor = use[:, None] * K[nearest]
+        difference = cross - anchor
+        link = use * jnp.take_along_axis(difference, nearest[:, None], axis=1)[:, 0]
+        spread = prior.variance - use * own.variance[nearest] - 2 * link
+
+        known = K, self.sites.precision, self.factorization
+        explained, shared = _explain(*known, difference, nearest, use)
+        anchor_variance = self.marginals.variance[nearest]
+        variance = use * anchor_variance + 2 * shared + spread - explained
+        # What is left below the rounding of the prior's variance could come out negative.
+        least = jnp.minimum(anchor_variance, jnp.finfo(K.dtype).eps * prior.variance)
+        mean = prior.mean + use * (self.marginals.mean - own.mean)[nearest]
+        mean += matmul(difference, self.weights)
+        return normal(mean, jnp.where(variance < least / 2, lax.stop_gradient(least), variance))
+
+    def explained(self, cross: Float[Array, "m n"]) -> Float[Array, "m m"]:
+        """`cross W crossᵀ`: what the sites take from the prior covariance of new points."""
+        known = self.dense.K, self.sites.precision, self.factorization
+        return matmul(derivatives.solve(*known, cross), cross.T)
+
+
+@eqx.filter_custom_jvp
+def _explain(
+    K: Array, precision: Array, known: Factorization, rows: Array, nearest: Array, use: Array
+) -> tuple[Float[Array, " m"], Float[Array, " m"]]:
+    """For each row `k`: `kᵀ W k`, and the entry `nearest` of `k − K W k`. One matrix product."""
+    z = known.whiten(rows * known.scale)
+    signed = known.sign * z
+    own = jnp.take_along_axis(signed, nearest[:, None], axis=1)[:, 0] / known.pivots[nearest]
+    entry = own + (known.inverse[nearest] * signed).sum(axis=1)
+    return (signed * z).sum(axis=1), use * entry * (known.sign / known.scale)[nearest]
+
+
+@_explain.def_jvp
+def _(primals: Any, tangents: Any) -> Any:
+    def by_solving(
+        K: Array, precision: Array, known: Factorization, rows: Array, nearest: Array, use: Array
+    ) -> tuple[Array, Array]:
+        solved = derivatives.solve(K, precision, known, rows)
+        entry = jnp.take_along_axis(rows, nearest[:, None], axis=1)[:, 0]
+        return (rows * solved).sum(axis=1), use * (entry - (K[nearest] * solved).sum(axis=1))
+
+    return _explain(*primals), eqx.filter_jvp(by_solving, primals, tangents)[1]

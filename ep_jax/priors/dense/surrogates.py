@@ -1,0 +1,104 @@
+"""Cheap stand-ins for the dense factorisation, which tell the default schedule where to go."""
+
+import equinox.internal as eqxi
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ep_jax import trees
+from ep_jax.factors.base import Power, is_one
+from ep_jax.families import Normal, NormalSite
+from ep_jax.families.normal import normal, normal_site
+from ep_jax.linalg import diagonal, matmul, on_diagonal
+from ep_jax.priors.base import Conditioned, Surrogate
+from ep_jax.priors.dense.factorization import Factorization
+
+
+class Response(Surrogate):
+    """Cavities linearised in the other sites. An evaluation costs N².
+
+    With `O` the covariance of `q` less its diagonal `σ²`, and `μ` the means after the change:
+
+        Δ cavity precision      = (O∘O) Δτ / σ⁴
+        Δ cavity precision_mean = O (Δν − Δτ μ) / σ² + μ · Δ cavity precision
+
+    A fixed point on these cavities is a Newton step for the true one.
+    """
+
+    sites: NormalSite
+    first_cavities: Normal
+    variance: Float[Array, " n"]
+    correlation: Float[Array, "n n"]
+
+    def cavities(self, sites: NormalSite, marginals: Normal, power: Power) -> Normal:
+        change = sites / self.sites
+        frame = normal(marginals.mean, self.variance)
+        own, C = frame.standardize(change), self.correlation
+        precision = (C * C * own.precision.astype(C.dtype)).sum(axis=1)
+        slope = (C * own.precision_mean.astype(C.dtype)).sum(axis=1)
+        # The linear model may ask for an improper cavity. No cavity widens more than fivefold.
+        precision = jnp.maximum(precision, -0.8 * self.variance / self.first_cavities.variance)
+        moved = frame.unstandardize(normal_site(precision, slope))
+        return self.first_cavities * (moved if is_one(power) else moved * change ** (1 - power))
+
+
+def response(sites: NormalSite, conditioned: Conditioned, known: Factorization) -> Response:
+    variance = conditioned.marginals.variance
+    weights = lax.rsqrt(variance)
+    # The product is twice as fast in float32, which will do unless it cancels heavily.
+    loss = conditioned.rounding.max() / jnp.finfo(variance.dtype).eps
+    correlation = lax.cond(
+        variance.dtype != jnp.float32 and eqxi.unvmap_any(loss > 1e4),
+        lambda: known.off_diagonal(weights).astype(jnp.float32),
+        lambda: known.off_diagonal(weights, jnp.dtype(jnp.float32)),
+    )
+    return Response(sites, conditioned.cavities, variance, correlation)
+
+
+class Sketch(Surrogate):
+    """`K ≈ featuresᵀ features + diag(rest)`, with K's own diagonal. An evaluation costs N·M²."""
+
+    mean: Float[Array, " n"]
+    features: Float[Array, "m n"]
+    rest: Float[Array, " n"]
+
+    def cavities(self, sites: NormalSite, marginals: Normal, power: Power) -> Normal:
+        # A start need not be exact, and without the negative sites it is always proper.
+        precision = jnp.maximum(sites.precision, 0)
+        slope = sites.precision_mean - sites.precision * marginals.mean
+        slope += precision * (marginals.mean - self.mean)
+        # Each site as the low-rank part sees it, blurred by the independent rest.
+        blurred = normal_site(precision, slope) ** (1 / (1 + precision * self.rest))
+        F = self.features
+        L = lax.linalg.cholesky(
+            (matmul(F * blurred.precision, F.T) + on_diagonal(len(F))).T, symmetrize_input=False
+        )
+        Z = lax.linalg.triangular_solve(L, F.T, lower=True, transpose_a=True).T
+        low_rank = normal(matmul(matmul(Z, blurred.precision_mean), Z), (Z * Z).sum(axis=0))
+        low_rank = low_rank / blurred
+        cavities = normal(self.mean + low_rank.mean, low_rank.variance + self.rest)
+        return cavities if is_one(power) else cavities * sites ** (1 - power)
+
+
+def sketch(prior: Normal, K: Float[Array, "n n"]) -> Sketch:
+    """A rank N/10 copy of `K`, from a Cholesky factorisation that pivots on what is left."""
+    import os
+    rank = min(len(K), max(len(K) // int(os.environ.get("RANK", 10)), 16))
+    floor = 100 * jnp.finfo(K.dtype).eps * prior.variance
+
+    def add_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        features, rest = state
+        pivot = jnp.argmax(rest)
+        row = (K[pivot] - matmul(features[:, pivot], features)) * lax.rsqrt(rest[pivot] + floor[pivot])
+        return features.at[i].set(row), jnp.maximum(rest - row**2, floor)
+
+    if os.environ.get("PIVOT"):
+        start = jnp.zeros((rank, len(K)), K.dtype), prior.variance
+        return Sketch(prior.mean, *lax.fori_loop(0, rank, add_row, start))
+    stride = len(K) // rank
+    rows = K[: stride * rank : stride]
+    corner = rows[:, : stride * rank : stride]
+    corner = corner * (1 + 10 * rank * jnp.finfo(K.dtype).eps * on_diagonal(rank))
+    L = lax.linalg.cholesky(corner.T, symmetrize_input=False)
+    features = lax.linalg.triangular_solve(L, rows.T, lower=True, transpose_a=True).T
+    return Sketch(prior.mean, features, jnp.maximum(prior.variance - (features**2).sum(axis=0), floor))

@@ -1,0 +1,138 @@
+"""The dense Gaussian process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Float
+
+from ep_jax.families import Distribution, Normal, NormalSite
+from ep_jax.families.multivariate_normal import multivariate
+from ep_jax.families.normal import normal
+from ep_jax.fields import field
+from ep_jax.inputs import Numbers, concrete, dtype_of
+from ep_jax.kernels import Kernel
+from ep_jax.kernels.points import Points, as_points
+from ep_jax.linalg import symmetric, with_diagonal
+from ep_jax.priors.base import Predictive
+from ep_jax.priors.dense import Dense
+from ep_jax.priors.dense.factorization import Factorization
+from ep_jax.priors.dense.prediction import Predictor
+from ep_jax.priors.latent_gaussian import one_a_row
+
+# Predictions are made in chunks whose covariances with the training points have this many entries.
+_CHUNK_ENTRIES = 2**20
+
+
+class GP(Predictive):
+    """A Gaussian process `f`, where site `i` sees `f(X[i])`. A sweep costs N³.
+
+    Args:
+        kernel: the covariance function.
+        X: one row a point. A vector is one column, and datetimes count in days.
+        mean: a number, or a module or function that is called on one row of `X`.
+
+    >>> prior = ep.GP(ep.kernels.RBF(lengthscale=2.0, variance=4.0), [-2, -1, 1, 2])
+    >>> post = ep.infer(prior, ep.factors.Probit([0, 0, 1, 1]))
+    >>> print(post.factor.predictive(post.predict([0.0, 1.5])).mean.round(2))
+    [0.5  0.89]
+    """
+
+    kernel: Kernel
+    X: Float[Array, "n d"] = field("data", rank=2)
+    remainder: Float[Array, "n d"] | None = field("data", rank=2, repr=False)
+    mean: Float[Array, ""] | Callable[[Array], Array] = field("data", rank=None)
+
+    def __init__(self, kernel: Kernel, X: Numbers, *, mean: Any = 0.0) -> None:
+        if not isinstance(kernel, Kernel):
+            raise TypeError(f"GP: kernel must be an ep.kernels.Kernel, but is {kernel!r}")
+        points = as_points(X, "GP: X")
+        if not kernel.uses_remainder():
+            _check_resolution(points, kernel)
+        self.kernel = kernel
+        self.X, self.remainder = points.X, points.remainder
+        self.mean = mean
+
+    def reshaped(self) -> dict[str, Any]:
+        return {} if callable(self.mean) else {"mean": one_a_row(self, "mean")}
+
+    @property
+    def size(self) -> int:
+        return len(self.X)
+
+    @property
+    def points(self) -> Points:
+        return Points(self.X, self.remainder)
+
+    def prepare(self, size: int) -> Dense:
+        # Recomputing the matrix for its gradient is cheaper than keeping its intermediates.
+        K = eqx.filter_checkpoint(lambda kernel, a: kernel.matrix(a))(self.kernel, self.points)
+        return Dense(self._mean_at(self.X), K.astype(self.X.dtype))
+
+    def new_inputs(self, X_new: Numbers) -> Points:
+        points = as_points(X_new, "X_new", dtype_of(self))
+        width = self.X.shape[-1]
+        if points.X.shape[1] != width:
+            shape = np.shape(X_new)
+            raise ValueError(f"X_new must have {width} columns, as X has, but has shape {shape}")
+        return points
+
+    def predict(
+        self, inputs: Points, sites: NormalSite, factorization: Factorization, joint: bool
+    ) -> Distribution:
+        if not callable(self.mean) and self.mean.ndim:
+            raise ValueError("To predict, the GP's mean must be one number or a function")
+        predictor = Predictor(self.prepare(self.size), sites, factorization)
+
+        def marginals(chunk: Points) -> Normal:
+            prior = normal(self._mean_at(chunk.X), self.kernel.diagonal(chunk))
+            return predictor.at(prior, self.kernel.matrix(chunk, self.points))
+
+        latent = _in_chunks(marginals, inputs, max(_CHUNK_ENTRIES // self.size, 512))
+        if not joint:
+            return latent
+        explained = predictor.explained(self.kernel.matrix(inputs, self.points))
+        covariance = symmetric(self.kernel.matrix(inputs) - explained)
+        return multivariate(latent.mean, with_diagonal(covariance, latent.variance))
+
+    def _mean_at(self, X: Float[Array, "m d"]) -> Float[Array, " m"]:
+        if not callable(self.mean):
+            return jnp.broadcast_to(self.mean, len(X))
+        values = jax.vmap(self.mean)(X)
+        if values.size != len(X):
+            raise ValueError(f"GP: mean must return one number, but returns {values.shape[1:]}")
+        return values.reshape(len(X)).astype(X.dtype)
+
+
+def _in_chunks(fn: Callable[[Points], Normal], points: Points, most: int) -> Normal:
+    """`fn` over equal chunks of rows, so that neither it nor its gradient holds them all."""
+    count = len(points.X)
+    if count <= most:
+        return fn(points)
+    chunks = -(-count // most)
+    size = -(-count // chunks)
+
+    def split(x: Array) -> Array:
+        return jnp.pad(x, ((0, chunks * size - count), (0, 0)), "edge").reshape(chunks, size, -1)
+
+    results = lax.map(eqx.filter_checkpoint(fn), jax.tree.map(split, points))
+    return jax.tree.map(lambda x: x.reshape(-1)[:count], results)
+
+
+def _check_resolution(points: Points, kernel: Kernel) -> None:
+    """A kernel that is written on two points sees float32 inputs, which must not have run together."""
+    if points.remainder is None or isinstance(X := concrete(points.X), Tracer):
+        return
+    for column, (narrow, lost) in enumerate(zip(X.T, concrete(points.remainder).T, strict=True)):
+        spacings = np.diff(np.unique(narrow.astype(np.float64) + lost))
+        if spacings.size and np.abs(lost).max() > 0.01 * np.median(spacings):
+            raise ValueError(
+                f"GP: float32 cannot tell the values in column {column} of X apart, and the kernel "
+                f"{type(kernel).__name__} sees only those. Subtract an origin from the column, or "
+                'enable 64-bit with jax.config.update("jax_enable_x64", True).'
+            )

@@ -1,0 +1,8 @@
+"""Which sites move, and how far."""
+
+from ep_jax.schedules.adf import ADF
+from ep_jax.schedules.auto import Auto
+from ep_jax.schedules.parallel import Parallel
+from ep_jax.schedules.sequential import Sequential
+
+__all__ = ["ADF", "Auto", "Parallel", "Sequential"]

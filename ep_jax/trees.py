@@ -1,0 +1,59 @@
+"""Pytree operations that `jax.tree` and Equinox do not have."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+T = TypeVar("T")
+M = TypeVar("M", bound=eqx.Module)
+
+
+def build(cls: type[M], **fields: Any) -> M:
+    """An instance with exactly these fields. Skips `__init__`, and with it all validation."""
+    module = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)
+    return module
+
+
+def replace(module: M, **changes: Any) -> M:
+    """A copy with some fields changed, unvalidated."""
+    fields = {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
+    return build(type(module), **(fields | changes))
+
+
+def leading(flags: ArrayLike, like: Array) -> Array:
+    """`flags` with axes appended, so that it lines up with the leading axes of `like`."""
+    flags = jnp.asarray(flags)
+    return flags.reshape(flags.shape + (1,) * (jnp.ndim(like) - flags.ndim))
+
+
+def select(flags: Bool[ArrayLike, "..."], chosen: T, otherwise: T) -> T:
+    """`where` on every leaf, along the leading axes."""
+    return jax.tree.map(lambda a, b: jnp.where(leading(flags, a), a, b), chosen, otherwise)
+
+
+def take(tree: T, indices: Int[Array, "..."]) -> T:
+    """Rows of every leaf. An index past the end gives the last row."""
+    return jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis=0, mode="clip"), tree)
+
+
+def finite_rows(tree: Any) -> Bool[Array, " n"]:
+    """For each index of the leading axis, whether every leaf is finite there."""
+    flags = [jnp.isfinite(leaf) for leaf in jax.tree.leaves(tree)]
+    rows = [flag.all(axis=range(1, flag.ndim)) if flag.ndim > 1 else flag for flag in flags]
+    return jax.tree.reduce(jnp.logical_and, rows)
+
+
+def nan_unless(flags: Bool[ArrayLike, "..."], tree: T) -> T:
+    """NaN where `flags` is False. A product, since `where` would give a gradient of zero there."""
+    return jax.tree.map(lambda x: x * jnp.where(leading(flags, x), 1.0, jnp.nan), tree)
+
+
+def frozen(tree: T) -> T:
+    """`stop_gradient` on the arrays of a tree that may hold other things too."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
