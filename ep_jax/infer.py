@@ -1,9 +1,9 @@
 """Inference at fixed parameters."""
 
-import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ep_jax import arguments, constraints, trees
+from ep_jax.compilation import compiled
 from ep_jax.engine.likelihood import Factors
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Schedule
@@ -100,7 +100,7 @@ def log_evidence(
     return _log_evidence(*model, sites, as_power(power, dtype))
 
 
-@eqx.filter_jit
+@compiled
 def _sweep(
     prior: Prior, factors: tuple[Factor, ...], sites: Site | None, power: Power, step_size: Array
 ) -> Site:
@@ -108,7 +108,7 @@ def _sweep(
     return trees.nan_unless(meaningful, damp(iterate.sites, iterate.proposals, step_size))
 
 
-@eqx.filter_jit
+@compiled
 def _log_evidence(
     prior: Prior, factors: tuple[Factor, ...], sites: Site | None, power: Power
 ) -> Float[Array, ""]:

@@ -32,6 +32,12 @@ def with_diagonal(
     return jnp.where(on_diagonal(A.shape[-1]), jnp.asarray(entries)[..., None], A)
 
 
+def cholesky_plus_identity(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The Cholesky factor of `I + A` for a symmetric `A`, and NaN if there is none."""
+    # LAPACK wants columns, and the transpose of a symmetric matrix is free.
+    return lax.linalg.cholesky(jnp.where(on_diagonal(len(A)), A + 1, A).T, symmetrize_input=False)
+
+
 def solve_lower(L: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
     return jax.scipy.linalg.solve_triangular(L, B, lower=True)
 

@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ep_jax import arguments, trees
+from ep_jax.compilation import compiled
 from ep_jax.engine.derivatives import nan_derivatives_unless
 from ep_jax.engine.likelihood import Factors, as_tuple, site_counts
 from ep_jax.engine.problem import Problem
@@ -19,7 +20,7 @@ from ep_jax.engine.solve import Options, Result
 from ep_jax.engine.status import Code, Status
 from ep_jax.factors import Factor
 from ep_jax.failure import InferenceError, explain
-from ep_jax.families import Distribution, Site
+from ep_jax.families import Distribution
 from ep_jax.fields import validate
 from ep_jax.inputs import Numbers, concrete, dtype_of
 from ep_jax.priors.base import Predictive, Prior
@@ -217,7 +218,7 @@ def conclude(
     return post
 
 
-@eqx.filter_jit
+@compiled
 def _query(query: Callable[..., T], prior: Any, factor: Factors, result: Result, args: Any) -> T:
     def one_run(prior: Any, factor: Factors, result: Result) -> T:
         value = query(*arguments.model(prior, factor), result, *args)
@@ -245,6 +246,6 @@ def _leave_one_out(prior: Prior, factors: tuple[Factor, ...], result: Result) ->
     return trees.nan_unless(iterate.conditioned.cavities.is_proper(), iterate.log_normalizers)
 
 
-@eqx.filter_jit
+@compiled
 def _sample(q: Distribution, key: PRNGKeyArray, n: int) -> Array:
     return jnp.moveaxis(q.sample(key, n), 0, len(q.batch_shape))

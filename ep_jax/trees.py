@@ -1,9 +1,11 @@
 """Pytree operations that `jax.tree` and Equinox do not have."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
@@ -35,6 +37,17 @@ def leading(flags: ArrayLike, like: Array) -> Array:
 def select(flags: Bool[ArrayLike, "..."], chosen: T, otherwise: T) -> T:
     """`where` on every leaf, along the leading axes."""
     return jax.tree.map(lambda a, b: jnp.where(leading(flags, a), a, b), chosen, otherwise)
+
+
+def zeros_for(compute: Callable[[], T]) -> T:
+    """Zeros in the shapes that `compute` returns."""
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))
+
+
+def if_any(needed: Bool[ArrayLike, ""], compute: Callable[[], T]) -> T:
+    """`compute()` if it is `needed`, and else zeros. A batch computes if any member needs it."""
+    # Under `vmap` a batched predicate would always run both branches.
+    return jax.lax.cond(eqxi.unvmap_any(needed), compute, lambda: zeros_for(compute))
 
 
 def take(tree: T, indices: Int[Array, "..."]) -> T:

@@ -20,7 +20,7 @@ from ep_jax.families import Site
 # An improper move is halved this often, and then not made at all.
 _HALVINGS = 10
 # A run gives up after this many sweeps in a row that could not move, or that rounding spoils.
-_PATIENCE = 5
+_PATIENCE = 15
 # Each step of the scan makes up to this many sweeps, so a finished run skips few steps.
 _SWEEPS_A_STEP = 64
 
@@ -45,7 +45,6 @@ class _Attempt(NamedTuple):
 
 class _State(NamedTuple):
     attempt: _Attempt
-    move: Move
     schedule_state: Any
     record: Record
     sweeps: Int[Array, ""]
@@ -70,12 +69,24 @@ def iterate_to_fixed_point(
     The start is the first move, from the neutral sites. So it is shortened like any other, and
     the program holds one copy of `condition`.
     """
-    uncounted = int(sites is not None or not schedule.has_start)
-    sites = schedule.start(problem) if sites is None else sites
+    fresh = sites is None
+    uncounted = int(not (fresh and schedule.has_start))
+    sites = problem.neutral() if sites is None else sites
     dtype = jax.tree.leaves(sites)[0].dtype
 
+    def propose(state: _State) -> tuple[Move, Any]:
+        def step() -> tuple[Move, Any]:
+            arguments = problem, state.attempt.iterate, state.record, state.schedule_state
+            return _typed(schedule.step(*arguments), dtype)
+
+        if not uncounted:
+            return step()
+        start = _typed(Move(sites, 1.0), dtype), state.schedule_state
+        return lax.cond(eqxi.unvmap_any(state.running & (state.sweeps < 0)), lambda: start, step)
+
     def sweep(state: _State) -> _State:
-        attempt = _advance(problem, state.attempt, state.move.sites, state.running)
+        move, schedule_state = propose(state)
+        attempt = _advance(problem, state.attempt, move.sites, state.running)
         iterate, share, sweeps = attempt.iterate, _share(attempt.tries - 1, dtype), state.sweeps + 1
 
         gaps = problem.gaps(iterate)
@@ -96,23 +107,19 @@ def iterate_to_fixed_point(
         strikes = jnp.where((share == 0) | (error > resolution.LIMIT), state.strikes + 1, 0)
         running = state.running & attempt.usable & ~converged
         running &= (strikes < _PATIENCE) & (sweeps < max_sweeps)
-        shortened = state.move.shortened + attempt.tries - 1
-        record = Record(gap, state.move.step_size * share, shortened, -widest)
+        shortened = move.shortened + attempt.tries - 1
+        record = Record(gap, move.step_size * share, shortened, -widest)
         if show_progress:
             progress.report("sweeps", sweeps, "gap", gap, running)
+        return _State(attempt, schedule_state, record, sweeps, strikes, converged, running)
 
-        move, schedule_state = lax.cond(
-            eqxi.unvmap_any(running),
-            lambda: _typed(schedule.step(problem, iterate, record, state.schedule_state), dtype),
-            lambda: (state.move, state.schedule_state),
-        )
-        return _State(attempt, move, schedule_state, record, sweeps, strikes, converged, running)
-
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: problem.evaluate(sites)))
+    blank = trees.zeros_for(lambda: problem.evaluate(sites))
+    at_prior = trees.replace(blank.conditioned, cavities=problem.structure.marginals())
     zero = jnp.zeros((), jnp.int32)
+    no_faults = jnp.zeros(problem.likelihood.size, jnp.int32)
     first = _State(
-        _Attempt(blank, zero, jnp.zeros(problem.likelihood.size, jnp.int32), jnp.array(False)),
-        *_typed((Move(sites, 1.0), schedule.init(problem, key)), dtype),
+        _Attempt(blank._replace(conditioned=at_prior), zero, no_faults, jnp.array(False)),
+        _typed(schedule.init(problem, key, fresh), dtype),
         record=_typed(Record(jnp.inf, 0.0, 0, 0.0), dtype),
         sweeps=zero - uncounted,
         strikes=zero,

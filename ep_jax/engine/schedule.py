@@ -49,15 +49,15 @@ class Iterative(Schedule):
     """A schedule that seeks a fixed point."""
 
     has_start: ClassVar[bool] = False
-    """Whether `start` does work, which then counts as the first sweep."""
+    """Whether `step` finds its own start when the caller gives no sites.
 
-    def start(self, problem: Problem) -> Site:
-        """The sites to begin at when the caller gives none."""
-        return problem.neutral()
+    Its first `iterate` then holds only neutral sites and the prior's marginals as cavities, and
+    the gap of its first `last` is infinite.
+    """
 
     @abc.abstractmethod
-    def init(self, problem: Problem, key: PRNGKeyArray | None) -> Any:
-        """The state for the first `step`."""
+    def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> Any:
+        """The state for the first `step`. A run is `fresh` if the caller gave no sites."""
 
     @abc.abstractmethod
     def step(self, problem: Problem, iterate: Iterate, last: Record, state: Any) -> tuple[Move, Any]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ep_jax import constraints, trees
+from ep_jax.compilation import compiled
 from ep_jax.engine import derivatives, resolution
 from ep_jax.engine.derivatives import Moments, moments_of
 from ep_jax.engine.loop import Run, iterate_to_fixed_point
@@ -43,7 +44,7 @@ class Result(NamedTuple):
     history: Record
 
 
-@eqx.filter_jit
+@compiled
 def solve(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Result:
     problem = Problem(prior, factors, options.power)
     valid = all_valid(prior, factors, options)

@@ -17,8 +17,8 @@ class Code(enum.IntEnum):
     IMPROPER = 3
     NOT_FINITE = 4
     UNRESOLVED = 5
-    INVALID_INPUT = 6
-    FIT_NOT_CONVERGED = 7
+    FIT_NOT_CONVERGED = 6
+    INVALID_INPUT = 7
 
     @property
     def label(self) -> str:

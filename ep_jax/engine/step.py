@@ -2,13 +2,13 @@
 
 from typing import TypeVar
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike
 
 from ep_jax import constraints, trees
+from ep_jax.compilation import compiled
 from ep_jax.factors.base import Factor, Power, Tilted, tilt_sites
 from ep_jax.families import Distribution, Site
 from ep_jax.fields import checked, is_valid
@@ -97,13 +97,13 @@ def as_power(power: Numbers, dtype: np.dtype) -> Power:
     return 1.0 if not isinstance(power, Tracer) and np.all(power == 1) else cast(power, dtype)
 
 
-@eqx.filter_jit
+@compiled
 def _tilt(factor: Factor, cavity: Distribution, power: Power) -> Tilted:
     tilted = tilt_sites(factor.cleaned(), cavity, power)
     return _if_meaningful(tilted, tilted.matched, factor, cavity)
 
 
-@eqx.filter_jit
+@compiled
 def _update(
     factor: Factor, marginal: Distribution, site: Site, step_size: Array, power: Power
 ) -> Site:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ep_jax import trees
+from ep_jax.compilation import compiled
 from ep_jax.constraints import Constraint
 from ep_jax.families import Distribution, Normal, Site
 from ep_jax.fields import Declared, Rule, declarations, field, is_valid
@@ -198,7 +199,7 @@ def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), tilted)
 
 
-@eqx.filter_jit
+@compiled
 def _log_predictive(factor: Factor, latent: Distribution) -> Float[Array, "*batch"]:
     tilted = tilt_sites(factor.cleaned(), latent, 1.0)
     return trees.nan_unless(is_valid(factor), tilted.log_normalizer)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ep_jax import constraints
+from ep_jax.compilation import compiled
 from ep_jax.fields import Declared, field
 from ep_jax.inputs import Numbers, cast, dtype_of
 from ep_jax.kernels.points import Points, as_points
@@ -59,7 +60,7 @@ class Kernel(Declared):
         return False
 
 
-@eqx.filter_jit
+@compiled
 def _matrix(kernel: Kernel, a: Points, b: Points | None = None) -> Float[Array, "n m"]:
     return kernel.matrix(a, b)
 

@@ -1,7 +1,7 @@
 """What the engine asks of a prior."""
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
@@ -64,6 +64,9 @@ class Structure(eqx.Module):
     The costly part of conditioning is `factorize`, which carries no derivative. The other methods
     take its result, and are differentiable to any order in the structure and in the sites.
     """
+
+    costly: ClassVar[bool] = True
+    """Whether a sequential sweep costs so much that the default schedule avoids it if it can."""
 
     @abc.abstractmethod
     def marginals(self) -> Distribution:

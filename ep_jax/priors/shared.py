@@ -1,6 +1,6 @@
 """One variable that every site sees whole. A sweep costs N."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -48,6 +48,8 @@ class SharedStructure(Structure, Surrogate):
 
     prior: Distribution
     size: int = eqx.field(static=True)
+
+    costly: ClassVar[bool] = False
 
     def marginals(self) -> Distribution:
         return self.prior.broadcast((self.size,))

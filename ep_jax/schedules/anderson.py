@@ -1,11 +1,14 @@
-"""EP on a surrogate, with Anderson acceleration."""
+"""EP on a surrogate, with Anderson acceleration.
 
-import os
+The iteration runs on the cavities' coordinates and not on the sites. So however far it
+extrapolates, each cavity is proper and each site is one that its factor proposed.
+"""
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine.likelihood import Likelihood
@@ -14,50 +17,83 @@ from ep_jax.families import Distribution, Site
 from ep_jax.linalg import matmul
 from ep_jax.priors.base import Surrogate
 
-_DEPTH = int(os.environ.get("DEPTH", 8))
+_DEPTH = 8
+_MOST_ITERATIONS = 40
+# Extrapolation needs a nearly linear map: a residual that is below this size, and not growing.
+_LINEAR = 0.1
+_GROWTH = 1.5
+# No coordinate moves by more than this many of its natural units in one iteration.
+_REACH = 1.0
 
 
 class _State(NamedTuple):
+    """The iteration's memory. A `table` has three rows: the scaled residual, `x`, the residual.
+
+    Attributes:
+        differences: of successive tables, combined so that their first rows are orthonormal.
+        age: how many of the `differences` are in use.
+        size: the root mean square of the latest scaled residual.
+        share: of the residual, that is added to `x`.
+        best: the sites where `size` was `least`.
+    """
+
     x: Float[Array, " m"]
-    last: Float[Array, "2 m"]
-    memory: Float[Array, "2 depth m"]
+    table: Float[Array, "3 m"]
+    differences: Float[Array, "3 depth m"]
     age: Int[Array, ""]
     size: Float[Array, ""]
+    share: Float[Array, ""]
     best: Site
     least: Float[Array, ""]
     count: Int[Array, ""]
 
 
-def settle(likelihood, surrogate, cavities, goal, most):
-    power = likelihood.power
-    start, _ = cavities.coordinates()
-    m, dtype = start.size, start.dtype
+def settle(
+    likelihood: Likelihood, surrogate: Surrogate, cavities: Distribution, goal: Float[Array, ""]
+) -> Site:
+    """Sites near a fixed point on the surrogate, from `cavities`, to a residual of `goal`."""
+    power, start = likelihood.power, cavities.coordinates()[0]
+    slots = jnp.arange(_DEPTH)[:, None]
 
-    def iterate(state: _State) -> _State:
-        now = cavities.at(state.x.reshape(start.shape))
+    def iterate(last: _State) -> _State:
+        now = cavities.at(last.x.reshape(start.shape))
         tilted = likelihood.tilt(now)
         sites = divide(tilted, now, power)
-        image, units = surrogate.cavities(sites, tilted.matched, power).coordinates()
-        residual = ((image - state.x.reshape(start.shape)) / units).ravel()
-        size = jnp.sqrt(jnp.sum(residual**2))
-        new = jnp.stack([residual, image.ravel()])
+        residual = surrogate.cavities(sites, tilted.matched, power).coordinates()[0].ravel() - last.x
+        units = now.coordinates()[1].ravel()
+        table = jnp.stack([residual / units, last.x, residual])
+        size = jnp.sqrt(matmul(table[0], table[0]) / start.size)
 
-        age = jnp.where((size > float(os.environ.get("GROW",2)) * state.size) | (state.age >= _DEPTH), 0, state.age + 1)
-        memory = jnp.where(jnp.arange(_DEPTH)[:, None] < age - 1, state.memory, 0)
-        step = new - state.last
-        step -= matmul(matmul(memory[0], step[0]), memory)
-        step = step * lax.rsqrt(jnp.sum(step[0] ** 2) + jnp.finfo(dtype).tiny)
-        memory = jnp.where(jnp.arange(_DEPTH)[:, None] == age - 1, step[:, None], memory)
-        x = new[1] - matmul(matmul(memory[0], residual), memory[1])
-        better = size < state.least
-        best, least = trees.select(better, (sites, size), (state.best, state.least))
-        if os.environ.get("DBG"):
-            import jax; jax.debug.print("   {} {} {}", state.count, size, age)
-        return _State(x, new, memory, age, size, best, least, state.count + 1)
+        # Away from the fixed point the iteration is damped, more so each time it turns round.
+        plain = (size > _LINEAR) | (size > _GROWTH * last.size)
+        turned = matmul(table[0], last.table[0]) < 0
+        share = jnp.minimum(last.share * jnp.where(plain, jnp.where(turned, 0.5, 1.3), 1), 1)
+        age = jnp.where(plain | (last.age >= _DEPTH), 0, last.age + 1)
 
-    inf = jnp.asarray(jnp.inf, dtype)
-    first = _State(start.ravel(), jnp.zeros((2, m), dtype), jnp.zeros((2, _DEPTH, m), dtype), jnp.int32(_DEPTH), inf, cavities.neutral(), inf, jnp.int32(0))
-    last = lax.while_loop(lambda s: (s.count < most) & (s.size > goal), iterate, first)
-    if os.environ.get("CNT"):
-        import jax; jax.debug.print("  inner {} {}", last.count, last.least)
-    return last.best
+        # Least squares over the differences, by one step of Gram-Schmidt an iteration.
+        differences = jnp.where(slots < age - 1, last.differences, 0)
+        new = table - last.table
+        new -= matmul(matmul(differences[0], new[0]), differences)
+        new *= lax.rsqrt(matmul(new[0], new[0]) + jnp.finfo(size.dtype).tiny)
+        differences = jnp.where(slots == age - 1, new[:, None], differences)
+        mixed = table - matmul(matmul(differences[0], table[0]), differences)
+
+        move = mixed[1] + share * mixed[2] - last.x
+        x = last.x + move * (_REACH / jnp.maximum(jnp.abs(move / units).max(), _REACH))
+        better = (size < last.least) | (last.count == 0)
+        best, least = trees.select(better, (sites, size), (last.best, last.least))
+        return _State(x, table, differences, age, size, share, best, least, last.count + 1)
+
+    infinity = jnp.asarray(jnp.inf, start.dtype)
+    first = _State(
+        x=start.ravel(),
+        table=jnp.zeros((3, start.size), start.dtype),
+        differences=jnp.zeros((3, _DEPTH, start.size), start.dtype),
+        age=jnp.asarray(_DEPTH, jnp.int32),
+        size=infinity,
+        share=jnp.ones_like(infinity),
+        best=cavities.neutral(),
+        least=infinity,
+        count=jnp.zeros((), jnp.int32),
+    )
+    return lax.while_loop(lambda s: (s.count < _MOST_ITERATIONS) & (s.size > goal), iterate, first).best

@@ -27,7 +27,7 @@ class Parallel(Iterative):
     def __init__(self, step_size: Numbers = 1.0) -> None:
         self.step_size = step_size
 
-    def init(self, problem: Problem, key: PRNGKeyArray | None) -> None:
+    def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> None:
         return None
 
     def step(self, problem: Problem, iterate: Iterate, last: Record, state: None) -> tuple[Move, None]:

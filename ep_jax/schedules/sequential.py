@@ -55,7 +55,7 @@ class Sequential(Iterative):
             complete = xp.all(xp.sort(self.permutation) == xp.arange(len(self.permutation)))
             yield Rule("permutation", "an order that lists each site once", complete)
 
-    def init(self, problem: Problem, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
+    def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> PRNGKeyArray | None:
         size = problem.likelihood.size
         if self.permutation is not None and len(self.permutation) != size:
             raise ValueError(f"Sequential: order has {len(self.permutation)} of the {size} sites")

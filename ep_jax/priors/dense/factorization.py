@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ep_jax.linalg import diagonal, matmul, on_diagonal, with_diagonal
+from ep_jax.linalg import cholesky_plus_identity, diagonal, matmul, with_diagonal
 
 
 class Factorization(NamedTuple):
@@ -61,13 +61,24 @@ class Factorization(NamedTuple):
         off_diagonal = total + self.sign * others / self.pivots - self.coupled * y
         return -self.sign * off_diagonal / (self.scale * self.kept)
 
-    def off_diagonal(
-        self, weights: Float[Array, " n"] | float = 1.0, dtype: jnp.dtype | None = None
-    ) -> Float[Array, "n n"]:
-        """`weightsᵢ Σᵢⱼ weightsⱼ` with a zero diagonal, multiplied out in `dtype`. Costs N³."""
+    def off_diagonal(self, weights: Float[Array, " n"] | float = 1.0) -> Float[Array, "n n"]:
+        """`weightsᵢ Σᵢⱼ weightsⱼ` with a zero diagonal. Costs N³."""
+        rows = self._rows(weights)
+        return with_diagonal(matmul(rows * -self.sign, rows.T), 0.0)
+
+    def rough_off_diagonal(self, weights: Float[Array, " n"]) -> Float[Array, "n n"]:
+        """The same in float32, for positive sites only: a triangle spares 70% of the products."""
+        rows, n = self._rows(weights).astype(jnp.float32), len(weights)
+        bands = [
+            jnp.pad(matmul(rows[start:stop, start:], rows[:stop, start:].T), ((0, 0), (0, n - stop)))
+            for start, stop in pairwise([0, n] if n < 400 else [0, n // 3, 2 * n // 3, n])
+        ]
+        lower = jnp.tril(jnp.concatenate(bands), -1)
+        return -(lower + lower.T)
+
+    def _rows(self, weights: Float[Array, " n"] | float) -> Float[Array, "n n"]:
         rows = with_diagonal(self.inverse, 1 / self.pivots)
-        rows = ((weights * self.sign / self.scale)[:, None] * rows).astype(dtype or rows.dtype)
-        return with_diagonal(matmul(rows * -self.sign.astype(rows.dtype), rows.T), 0.0)
+        return (weights * self.sign / self.scale)[:, None] * rows
 
 
 def factorize(
@@ -80,7 +91,7 @@ def factorize(
     sign = jnp.where(negative, -1, 1).astype(K.dtype)
 
     positive_scale = jnp.where(negative, 0, scale)
-    L = _cholesky(positive_scale[:, None] * K * positive_scale + on_diagonal(len(K)))
+    L = cholesky_plus_identity(positive_scale[:, None] * K * positive_scale)
     # Under `vmap` a batched predicate would run both branches.
     inverse, pivots, explained = lax.cond(
         eqxi.unvmap_any(negative.any()),
@@ -97,11 +108,6 @@ def factorize(
     return Factorization(inverse, pivots, scale, sign, coupled, variance / kept)
 
 
-def _cholesky(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    # LAPACK wants columns, and the transpose of a symmetric matrix is free.
-    return lax.linalg.cholesky(A.T, symmetrize_input=False)
-
-
 def _off_diagonal_squares(L: Float[Array, "n n"]) -> Float[Array, " n"]:
     return (with_diagonal(L, 0.0) ** 2).sum(axis=1)
 
@@ -112,7 +118,8 @@ def _inverse_transpose(L: Float[Array, "n n"]) -> Float[Array, "n n"]:
     edges = [0, n] if n < 128 else [0, n // 4, n // 2, n]
     bands = []
     for start, stop in pairwise(edges):
-        identity = jnp.eye(n - start, stop - start, dtype=L.dtype)
+        # XLA would hoist a constant identity out of the loop, and keep it in memory.
+        identity = jnp.where(jnp.eye(n - start, stop - start, dtype=bool), jnp.sign(L[0, 0]), 0)
         band = lax.linalg.triangular_solve(L[start:, start:], identity, left_side=True, lower=True)
         bands.append(jnp.pad(band.T, ((0, 0), (start, 0))))
     return with_diagonal(jnp.concatenate(bands), 0.0)
@@ -134,7 +141,7 @@ def _add_negative_sites(
     up, down = jnp.where(negative, 0, scale), jnp.where(negative, scale, 0)
     U = with_diagonal(inverse, 1 / pivots)
     C = matmul(down[:, None] * K * up, U)
-    L = _cholesky(on_diagonal(len(K)) - down[:, None] * K * down + matmul(C, C.T))
+    L = cholesky_plus_identity(matmul(C, C.T) - down[:, None] * K * down)
     U = lax.linalg.triangular_solve(L, (U - matmul(U, C.T)).T, left_side=True, lower=True).T
     explained += (C**2).sum(axis=1) - _off_diagonal_squares(L)
     return with_diagonal(U, 0.0), pivots * diagonal(L), explained

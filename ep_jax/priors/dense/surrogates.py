@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ep_jax import trees
 from ep_jax.factors.base import Power, is_one
 from ep_jax.families import Normal, NormalSite
 from ep_jax.families.normal import normal, normal_site
-from ep_jax.linalg import diagonal, matmul, on_diagonal
+from ep_jax.linalg import cholesky_plus_identity, matmul
 from ep_jax.priors.base import Conditioned, Surrogate
 from ep_jax.priors.dense.factorization import Factorization
 
@@ -29,13 +28,14 @@ class Response(Surrogate):
     first_cavities: Normal
     variance: Float[Array, " n"]
     correlation: Float[Array, "n n"]
+    squared: Float[Array, "n n"]
 
     def cavities(self, sites: NormalSite, marginals: Normal, power: Power) -> Normal:
         change = sites / self.sites
         frame = normal(marginals.mean, self.variance)
         own, C = frame.standardize(change), self.correlation
-        precision = (C * C * own.precision.astype(C.dtype)).sum(axis=1)
-        slope = (C * own.precision_mean.astype(C.dtype)).sum(axis=1)
+        precision = matmul(own.precision.astype(C.dtype), self.squared)
+        slope = matmul(own.precision_mean.astype(C.dtype), C)
         # The linear model may ask for an improper cavity. No cavity widens more than fivefold.
         precision = jnp.maximum(precision, -0.8 * self.variance / self.first_cavities.variance)
         moved = frame.unstandardize(normal_site(precision, slope))
@@ -48,11 +48,11 @@ def response(sites: NormalSite, conditioned: Conditioned, known: Factorization) 
     # The product is twice as fast in float32, which will do unless it cancels heavily.
     loss = conditioned.rounding.max() / jnp.finfo(variance.dtype).eps
     correlation = lax.cond(
-        variance.dtype != jnp.float32 and eqxi.unvmap_any(loss > 1e4),
+        eqxi.unvmap_any((variance.dtype != jnp.float32) & (loss > 1e4) | (known.sign < 0).any()),
         lambda: known.off_diagonal(weights).astype(jnp.float32),
-        lambda: known.off_diagonal(weights, jnp.dtype(jnp.float32)),
+        lambda: known.rough_off_diagonal(weights),
     )
-    return Response(sites, conditioned.cavities, variance, correlation)
+    return Response(sites, conditioned.cavities, variance, correlation, correlation**2)
 
 
 class Sketch(Surrogate):
@@ -70,9 +70,7 @@ class Sketch(Surrogate):
         # Each site as the low-rank part sees it, blurred by the independent rest.
         blurred = normal_site(precision, slope) ** (1 / (1 + precision * self.rest))
         F = self.features
-        L = lax.linalg.cholesky(
-            (matmul(F * blurred.precision, F.T) + on_diagonal(len(F))).T, symmetrize_input=False
-        )
+        L = cholesky_plus_identity(matmul(F * blurred.precision, F.T))
         Z = lax.linalg.triangular_solve(L, F.T, lower=True, transpose_a=True).T
         low_rank = normal(matmul(matmul(Z, blurred.precision_mean), Z), (Z * Z).sum(axis=0))
         low_rank = low_rank / blurred
@@ -82,8 +80,7 @@ class Sketch(Surrogate):
 
 def sketch(prior: Normal, K: Float[Array, "n n"]) -> Sketch:
     """A rank N/10 copy of `K`, from a Cholesky factorisation that pivots on what is left."""
-    import os
-    rank = min(len(K), max(len(K) // int(os.environ.get("RANK", 10)), 16))
+    rank = min(len(K), max(len(K) // 10, 16))
     floor = 100 * jnp.finfo(K.dtype).eps * prior.variance
 
     def add_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -92,13 +89,5 @@ def sketch(prior: Normal, K: Float[Array, "n n"]) -> Sketch:
         row = (K[pivot] - matmul(features[:, pivot], features)) * lax.rsqrt(rest[pivot] + floor[pivot])
         return features.at[i].set(row), jnp.maximum(rest - row**2, floor)
 
-    if os.environ.get("PIVOT"):
-        start = jnp.zeros((rank, len(K)), K.dtype), prior.variance
-        return Sketch(prior.mean, *lax.fori_loop(0, rank, add_row, start))
-    stride = len(K) // rank
-    rows = K[: stride * rank : stride]
-    corner = rows[:, : stride * rank : stride]
-    corner = corner * (1 + 10 * rank * jnp.finfo(K.dtype).eps * on_diagonal(rank))
-    L = lax.linalg.cholesky(corner.T, symmetrize_input=False)
-    features = lax.linalg.triangular_solve(L, rows.T, lower=True, transpose_a=True).T
-    return Sketch(prior.mean, features, jnp.maximum(prior.variance - (features**2).sum(axis=0), floor))
+    start = jnp.zeros((rank, len(K)), K.dtype), prior.variance
+    return Sketch(prior.mean, *lax.fori_loop(0, rank, add_row, start))

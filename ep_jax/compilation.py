@@ -1,0 +1,42 @@
+"""`jit` for the package's entry points."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import jax
+from jax.core import eval_context
+from jax.extend.core import get_opaque_trace_state
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# jaxlib 0.10 has two code generators for the CPU. The older one compiles a sweep's many small
+# kernels in half the time, and they run as fast. Later versions have only the newer one.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else None
+
+with eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+def compiled(fn: F) -> F:
+    """`fn` under `jit`, with every argument leaf that is not an array held static."""
+
+    def flat_fn(arrays: list[Any], structure: Any, others: tuple[Any, ...]) -> Any:
+        leaves = [other if x is None else x for x, other in zip(arrays, others, strict=True)]
+        return fn(*jax.tree.unflatten(structure, leaves))
+
+    flat_fn.__name__ = fn.__name__
+    nested = jax.jit(flat_fn, static_argnums=(1, 2))
+    # Only the outermost `jit` may set compiler options.
+    outermost = jax.jit(flat_fn, static_argnums=(1, 2), compiler_options=_OPTIONS)
+
+    @functools.wraps(fn)
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+        others = tuple(leaf if x is None else None for x, leaf in zip(arrays, leaves, strict=True))
+        jitted = outermost if get_opaque_trace_state() == _EAGER else nested
+        return jitted(arrays, structure, others)
+
+    return cast(F, call)
