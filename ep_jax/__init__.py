@@ -6,7 +6,37 @@ from ep_jax.factors import Tilted
 from ep_jax.failure import InferenceError
 from ep_jax.families import MultivariateNormal, Normal
 from ep_jax.fields import field
+from ep_jax.fit import fit
+from ep_jax.fitting.parameters import constrain, unconstrain
 from ep_jax.infer import infer, log_evidence, sweep
 from ep_jax.posterior import Posterior
 from ep_jax.priors.gp import GP
 from ep_jax.priors.latent_gaussian import LatentGaussian
+
+__all__ = [
+    "GP",
+    "InferenceError",
+    "LatentGaussian",
+    "MultivariateNormal",
+    "Normal",
+    "Posterior",
+    "Tilted",
+    "cavity",
+    "constrain",
+    "constraints",
+    "divide",
+    "factors",
+    "field",
+    "fit",
+    "infer",
+    "kernels",
+    "log_evidence",
+    "project",
+    "schedules",
+    "sweep",
+    "tilt",
+    "unconstrain",
+    "update",
+]
+
+__version__ = "0.1.0"

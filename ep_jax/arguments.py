@@ -25,7 +25,7 @@ MAX_SWEEPS = 500
 
 def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Factor, ...]]:
     """The prior and the factors in the prior's dtype. Every factor gets a mask, as an array."""
-    factors = tuple(_with_mask(part) for part in as_tuple(factor))
+    factors = as_tuple(with_masks(factor))
     if isinstance(prior, MultivariateNormal) and factors[0].family is Normal and not prior.batch_shape:
         # A factor on one number can only mean one site a coordinate.
         prior = trees.build(LatentGaussian, mean=prior.mean, covariance=prior.covariance)
@@ -36,11 +36,19 @@ def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Fa
     return cast((prior, factors), dtype_of(prior))
 
 
-def _with_mask(factor: Factor) -> Factor:
+def with_masks(factor: Factors) -> Factors:
     """So that calls with and without a mask share one compilation."""
-    if factor.mask is not None or factor.size is None:
-        return factor
-    return trees.replace(factor, mask=np.ones(factor.size))
+    parts = tuple(
+        part if part.mask is not None or part.size is None else trees.replace(part, mask=np.ones(part.size))
+        for part in as_tuple(factor)
+    )
+    return parts[0] if isinstance(factor, Factor) else parts
+
+
+def count(value: Any, name: str) -> int:
+    if operator.index(value) < 1:
+        raise ValueError(f"{name} must be at least 1, but is {value}")
+    return operator.index(value)
 
 
 def options(
@@ -55,13 +63,11 @@ def options(
 ) -> Options:
     if not isinstance(schedule, Schedule | None):
         raise TypeError(f"schedule must be an instance from ep.schedules, but is {schedule!r}")
-    if operator.index(max_sweeps) < 1:
-        raise ValueError(f"max_sweeps must be at least 1, but is {max_sweeps}")
     if tol is not None:
         tol = checked(tol, "tol", constraints.between(0.0, np.inf))
     schedule, init, tol = cast((schedule or _DEFAULT, sites(init, "init"), tol), dtype)
     power = as_power(power, dtype)
-    return Options(schedule, power, init, tol, operator.index(max_sweeps), bool(progress), key)
+    return Options(schedule, power, init, tol, count(max_sweeps, "max_sweeps"), bool(progress), key)
 
 
 def sites(given: Any, name: str) -> Site | None:

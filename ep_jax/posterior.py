@@ -52,16 +52,24 @@ class Posterior(eqx.Module):
     A posterior that `vmap` returned has the batch axes in front of everything that it gives.
 
     Attributes:
-        prior: as given to `infer`, or with the parameters that `fit` found.
-        factor: likewise.
         fit: the optimiser's record, or `None` after `infer`.
     """
 
-    prior: Any
-    factor: Any
     fit: Fit | None
+    _model: tuple[Any, Any]
     _result: Result
+    _learned: tuple[int, ...] = eqx.field(static=True)
     _throw: bool = eqx.field(static=True)
+
+    @property
+    def prior(self) -> Any:
+        """As given to `infer`, or with the parameters that `fit` found."""
+        return self._shown_model()[0]
+
+    @property
+    def factor(self) -> Any:
+        """As given to `infer`, or with the parameters that `fit` found."""
+        return self._shown_model()[1]
 
     @property
     def mean(self) -> Array:
@@ -170,18 +178,21 @@ class Posterior(eqx.Module):
     def _shown(self, value: T) -> T:
         """`value`, or NaN for a run that has nothing to show."""
         code = self.status.code
-        worst = Code.COMPLETED if self._throw else Code.UNRESOLVED
+        worst = Code.COMPLETED if self._throw else Code.FIT_NOT_CONVERGED
         if not isinstance(code, Tracer) and np.all(np.asarray(code) <= worst):
             return value
-        shown = code <= worst if self._throw else code != Code.INVALID_INPUT
-        return trees.nan_unless(shown, value)
+        return trees.nan_unless(code <= worst, value)
+
+    def _shown_model(self) -> tuple[Any, Any]:
+        leaves = jax.tree.leaves(self._model)
+        return trees.put(self._model, self._shown({i: leaves[i] for i in self._learned}))
 
     def _compute(self, query: Callable[..., T], *args: Any) -> T:
-        return self._shown(_query(query, self.prior, self.factor, self._result, args))
+        return self._shown(_query(query, *self._model, self._result, args))
 
     def _explain(self) -> str:
         code, site = Code(self.status.code), int(self.status.site)
-        prior, factors = arguments.model(self.prior, self.factor)
+        prior, factors = arguments.model(*self._model)
         row, owner = site, 0
         for count in site_counts(factors, prior.size)[:-1]:
             if row < count:
@@ -201,12 +212,12 @@ class Posterior(eqx.Module):
 
 
 def conclude(
-    prior: Any, factor: Factors, result: Result, options: Options, throw: bool, fit: Fit | None = None
+    prior: Any, factor: Factors, result: Result, options: Options, throw: bool, fit: Fit | None = None, learned: tuple[int, ...] = ()
 ) -> Posterior:
     """The posterior of a run. Where the run's values are known, a failure is raised now."""
     factor = tuple(factor) if isinstance(factor, list) else factor
     post = trees.build(
-        Posterior, prior=prior, factor=factor, fit=fit, _result=result, _throw=bool(throw)
+        Posterior, fit=fit, _model=(prior, factor), _result=result, _learned=learned, _throw=bool(throw)
     )
     code = concrete(result.status.code)
     if isinstance(code, Tracer) or code <= Code.COMPLETED:

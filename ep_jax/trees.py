@@ -28,6 +28,12 @@ def replace(module: M, **changes: Any) -> M:
     return build(type(module), **(fields | changes))
 
 
+def put(tree: T, changes: dict[int, Any]) -> T:
+    """`tree` with some leaves replaced, each named by its place in `jax.tree.leaves`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [changes.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
 def leading(flags: ArrayLike, like: Array) -> Array:
     """`flags` with axes appended, so that it lines up with the leading axes of `like`."""
     flags = jnp.asarray(flags)

@@ -11,7 +11,7 @@ from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
 from ep_jax.engine import derivatives, resolution
 from ep_jax.engine.derivatives import Moments, moments_of
-from ep_jax.engine.loop import Run, iterate_to_fixed_point
+from ep_jax.engine.loop import iterate_to_fixed_point
 from ep_jax.engine.problem import Problem
 from ep_jax.engine.schedule import Iterative, OnePass, Record, Schedule
 from ep_jax.engine.status import Code, Status
@@ -47,10 +47,7 @@ class Result(NamedTuple):
 @compiled
 def solve(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Result:
     problem = Problem(prior, factors, options.power)
-    valid = all_valid(prior, factors, options)
-    if isinstance(options.schedule, OnePass):
-        return _one_pass(problem, options, valid)
-    return differentiable(problem, find_fixed_point(problem, options, valid))
+    return differentiable(problem, options, run(problem, options, all_valid(prior, factors, options)))
 
 
 def all_valid(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Bool[Array, ""]:
@@ -60,10 +57,13 @@ def all_valid(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Bo
     return valid
 
 
-def find_fixed_point(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Run:
+def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
+    """Carry out the schedule. The result of an iterative one has no derivatives yet."""
+    if isinstance(options.schedule, OnePass):
+        return _one_pass(problem, options, valid)
     problem, options = trees.frozen((problem, options))
     assert isinstance(options.schedule, Iterative)
-    return iterate_to_fixed_point(
+    found = iterate_to_fixed_point(
         problem,
         options.schedule,
         None if options.init is None else problem.given_sites(options.init, "init"),
@@ -73,17 +73,27 @@ def find_fixed_point(problem: Problem, options: Options, valid: Bool[Array, ""])
         show_progress=options.progress,
         key=options.key,
     )
+    moments, known = moments_of(found.iterate), found.iterate.factorization
+    return Result(moments, found.log_evidence, known, found.status, found.sweeps, found.history)
 
 
-def differentiable(problem: Problem, run: Run) -> Result:
-    """The loop's findings, with their derivatives in `problem` attached."""
-    known, ok = run.iterate.factorization, run.status.ok
-    # The checkpoint keeps a gradient of the evidence alone from storing the moments' matrices.
-    attach = eqx.filter_checkpoint(derivatives.at_fixed_point)
-    moments = attach(problem, moments_of(run.iterate), known, ok)
-    log_evidence = derivatives.stationary_evidence(problem, moments, known, run.log_evidence)
-    moments, log_evidence = derivatives.nan_derivatives_unless(ok, (moments, log_evidence))
-    return Result(moments, log_evidence, known, run.status, run.sweeps, run.history)
+def differentiable(problem: Problem, options: Options, result: Result) -> Result:
+    """A result of `run`, with its derivatives in `problem` attached."""
+    ok = result.status.ok
+    if isinstance(options.schedule, Iterative):
+        # The checkpoint keeps a gradient of the evidence alone from storing the moments' matrices.
+        attach = eqx.filter_checkpoint(derivatives.at_fixed_point)
+        result = result._replace(moments=attach(problem, result.moments, result.factorization, ok))
+        result = result._replace(log_evidence=evidence(problem, result))
+    moments, log_evidence = derivatives.nan_derivatives_unless(ok, result[:2])
+    return result._replace(moments=moments, log_evidence=log_evidence)
+
+
+def evidence(problem: Problem, result: Result) -> Float[Array, ""]:
+    """The log evidence at a fixed point, with one more derivative than `result.moments` has."""
+    return derivatives.stationary_evidence(
+        problem, result.moments, result.factorization, result.log_evidence
+    )
 
 
 def _one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
@@ -101,13 +111,10 @@ def _one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Res
     code = jnp.where(proper.all(), code, Code.IMPROPER)
     code = jnp.where(finite.all() & jnp.isfinite(log_evidence), code, Code.NOT_FINITE)
     site = jnp.where(finite.all(), jnp.argmax(errors), jnp.argmin(finite))
-    status = Status(jnp.where(valid, code, Code.INVALID_INPUT).astype(jnp.int32), site)
+    status = Status(jnp.where(valid, code, Code.INVALID_INPUT).astype(jnp.int32), site.astype(jnp.int32))
 
     one = jnp.ones((), jnp.int32)
     least = seen.conditioned.cavities.least_precision().min()
     record = Record(fixed.gaps(seen).max(), jnp.ones_like(least), one - 1, least)
-    moments, log_evidence = derivatives.nan_derivatives_unless(
-        status.ok, (moments_of(iterate), log_evidence)
-    )
     history = jax.tree.map(jnp.atleast_1d, record)
-    return Result(moments, log_evidence, iterate.factorization, status, one, history)
+    return Result(moments_of(iterate), log_evidence, iterate.factorization, status, one, history)

@@ -1,0 +1,1 @@
+"""What `fit` is made of: the free parameters, the objective, and the search."""

@@ -1,0 +1,91 @@
+"""Which leaves of a model are learned, and the map to and from their free values."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ep_jax import constraints, trees
+from ep_jax.constraints import Constraint
+from ep_jax.factors import Factor
+from ep_jax.fields import Leaf, leaves
+
+T = TypeVar("T")
+
+Learned = dict[int, Constraint]
+"""The constraint of each learned leaf, by its place in `jax.tree.leaves`."""
+
+
+def learned(model: Any, fixed: Callable[..., Any] | None = None) -> Learned:
+    """The leaves that `fit` learns, less those that `fixed(*model)` names."""
+    held = set() if fixed is None else _named(fixed, model)
+    return {
+        place: constraints.real if leaf.declaration is None else leaf.declaration.constraint
+        for place, leaf in enumerate(leaves(model))
+        if _is_parameter(leaf) and place not in held
+    }
+
+
+def _is_parameter(leaf: Leaf) -> bool:
+    if not (isinstance(leaf.value, float) or eqx.is_inexact_array(leaf.value)):
+        return False
+    in_factor = isinstance(leaf.owner, Factor)
+    if leaf.declaration is None:
+        # Any module can be a mean function, so its arrays need no declaration.
+        return not in_factor
+    per_site = isinstance(leaf.owner, Factor) and leaf.name in leaf.owner.per_site()
+    return leaf.declaration.kind == "parameter" and not per_site
+
+
+class _Place:
+    """Stands for a leaf while `fixed` picks some out."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _named(fixed: Callable[..., Any], model: Any) -> set[int]:
+    structure = jax.tree.structure(model)
+    stand_in = jax.tree.unflatten(structure, map(_Place, range(structure.num_leaves)))
+    advice = "fixed must return parts of its arguments, as lambda prior, factor: prior.kernel does"
+    try:
+        places = jax.tree.leaves(fixed(*stand_in))
+    except TypeError as error:
+        raise TypeError(f"{advice}. It cannot hold part of an array: {error}") from None
+    if not all(isinstance(place, _Place) for place in places):
+        raise TypeError(advice)
+    return {place.index for place in places}
+
+
+def unconstrain(model: T) -> T:
+    """The same tree, with each parameter that `fit` would learn mapped to the real line.
+
+    The model is a kernel, a prior, a factor or any tree of them. A value on a boundary, such as
+    `flip=0.0`, becomes infinite. Only `constrain` gives the result a meaning again.
+
+    >>> free = ep.unconstrain(ep.kernels.RBF(lengthscale=1.0, variance=4.0))
+    >>> print(free.lengthscale, f"{ep.constrain(free).variance:.1f}")
+    0.0 4.0
+    """
+    values = jax.tree.leaves(model)
+    return trees.put(model, {i: c.unconstrain(values[i]) for i, c in learned(model).items()})
+
+
+def constrain(free: T) -> T:
+    """The model for a tree from `unconstrain`. All that `fit` would hold gets a zero gradient.
+
+    >>> free = ep.unconstrain((ep.GP(ep.kernels.RBF(), [0, 1]), ep.factors.Probit([1, 1])))
+    >>> slopes = jax.grad(lambda free: ep.infer(*ep.constrain(free)).log_evidence)(free)
+    >>> print(slopes[0].kernel.lengthscale > 0, slopes[0].X.any())
+    True False
+    """
+    values = jax.tree.leaves(free)
+    changed = {i: _constrained(jnp.asarray(values[i]), c) for i, c in learned(free).items()}
+    return trees.put(trees.frozen(free), changed)
+
+
+def _constrained(free: Array, constraint: Constraint) -> Array:
+    return constraint.constrain(jnp.where(jnp.isinf(free), jax.lax.stop_gradient(free), free))

@@ -1,0 +1,128 @@
+"""The loop of a minimisation. It evaluates in one place, so EP is compiled into it once."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ep_jax import trees
+from ep_jax.engine import progress
+from ep_jax.engine.solve import Result
+from ep_jax.families import Site
+from ep_jax.fitting.objective import Objective, Vector
+
+# Bytes in a float: the gradient at which the search ends.
+_FLAT = {4: 2e-3, 8: 5e-5}
+# A search that can get no further has converged if no more than this is left to gain, in nats,
+# from a unit change of any parameter.
+NEGLIGIBLE = 0.02
+
+
+class Point(NamedTuple):
+    x: Vector
+    value: Float[Array, ""]
+    gradient: Vector
+
+    @property
+    def usable(self) -> Bool[Array, ""]:
+        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
+
+    @property
+    def noise(self) -> Float[Array, ""]:
+        """A change of the value that is too small to tell from rounding and EP's tolerance."""
+        return jnp.finfo(self.value.dtype).eps ** 0.5 / 4 * jnp.maximum(jnp.abs(self.value), 1)
+
+
+class Decision(NamedTuple):
+    """What a method makes of a trial.
+
+    Attributes:
+        accept: whether the trial becomes the current point.
+        x: the next trial.
+        stuck: whether the method can get no further.
+        cornered: whether it has seen the value rise again within a negligible gain.
+    """
+
+    accept: Bool[Array, ""]
+    x: Vector
+    stuck: Bool[Array, ""]
+    cornered: Bool[Array, ""]
+
+
+class Method(eqx.Module):
+    """Picks the points to try."""
+
+    patience: ClassVar[int]
+    """The search ends after this many steps that gain nothing."""
+
+    @abc.abstractmethod
+    def init(self, x: Vector) -> Any: ...
+
+    @abc.abstractmethod
+    def decide(
+        self, now: Point, trial: Point, state: Any, value_fn: Callable[[Vector], Array]
+    ) -> tuple[Decision, Any]:
+        """Judge `trial`. At the first, `now` has the same `x` and an infinite value."""
+
+
+class Found(NamedTuple):
+    """The last accepted point, with its run of EP."""
+
+    point: Point
+    result: Result
+    steps: Int[Array, ""]
+    evaluations: Int[Array, ""]
+    converged: Bool[Array, ""]
+
+
+class _State(NamedTuple):
+    found: Found
+    sites: Site
+    trial: Vector
+    method_state: Any
+    mark: Float[Array, ""]
+    """The value after the latest step that gained something."""
+    idle: Int[Array, ""]
+    running: Bool[Array, ""]
+
+
+def minimize(objective: Objective, method: Method, max_steps: Int[Array, ""]) -> Found:
+    """Search from the objective's start. Each run of EP begins at the current point's sites."""
+    start, sites, bounded = objective.start(), objective.first_sites(), objective.bounded()
+
+    def advance(state: _State) -> _State:
+        last = state.found
+        (value, result), gradient = jax.value_and_grad(objective, has_aux=True)(state.trial, state.sites)
+        trial, first = Point(state.trial, value, gradient), last.evaluations == 0
+        decision, method_state = method.decide(
+            last.point, trial, state.method_state, lambda x: objective(x, result.moments.sites)[0]
+        )
+        point, result = trees.select(decision.accept | first, (trial, result), last[:2])
+        stepped = decision.accept & ~first
+        gained = point.value < state.mark - point.noise
+        idle = jnp.where(gained, 0, state.idle + stepped)
+
+        # An unbounded parameter has no natural unit, so its own size stands in for one.
+        units = jnp.where(bounded, 1, jnp.maximum(jnp.abs(point.x), 1))
+        slope = jnp.abs(units * point.gradient).max(initial=0)
+        ended = decision.stuck | (idle >= method.patience)
+        converged = (slope <= _FLAT[start.dtype.itemsize]) | (
+            ended & ((slope <= NEGLIGIBLE) | decision.cornered)
+        )
+        found = Found(point, result, last.steps + stepped, last.evaluations + 1, converged & point.usable)
+        running = state.running & point.usable & ~converged & ~ended & (found.steps < max_steps)
+        if objective.options.progress:
+            progress.report("steps", found.steps, "objective", -point.value, running)
+        mark = jnp.where(gained, point.value, state.mark)
+        return _State(found, result.moments.sites, decision.x, method_state, mark, idle, running)
+
+    zero, infinity = jnp.zeros((), jnp.int32), jnp.asarray(jnp.inf, start.dtype)
+    blank = trees.zeros_for(lambda: objective(start, sites)[1])
+    found = Found(Point(start, infinity, jnp.zeros_like(start)), blank, zero, zero, jnp.array(False))
+    first = _State(found, sites, start, method.init(start), infinity, zero, jnp.array(True))
+    return lax.while_loop(lambda state: state.running, advance, first).found
