@@ -20,13 +20,17 @@ from ep_jax.priors.latent_gaussian import LatentGaussian
 from ep_jax.priors.shared import Shared
 from ep_jax.schedules import Auto
 
-MAX_SWEEPS = 500
+MAX_SWEEPS = 1000
 
 
 def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Factor, ...]]:
     """The prior and the factors in the prior's dtype. Every factor gets a mask, as an array."""
     factors = as_tuple(with_masks(factor))
-    if isinstance(prior, MultivariateNormal) and factors[0].family is Normal and not prior.batch_shape:
+    if (
+        isinstance(prior, MultivariateNormal)
+        and factors[0].family is Normal
+        and not prior.batch_shape
+    ):
         # A factor on one number can only mean one site a coordinate.
         prior = trees.build(LatentGaussian, mean=prior.mean, covariance=prior.covariance)
     elif isinstance(prior, Distribution):
@@ -39,7 +43,9 @@ def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Fa
 def with_masks(factor: Factors) -> Factors:
     """So that calls with and without a mask share one compilation."""
     parts = tuple(
-        part if part.mask is not None or part.size is None else trees.replace(part, mask=np.ones(part.size))
+        part
+        if part.mask is not None or part.size is None
+        else trees.replace(part, mask=np.ones(part.size))
         for part in as_tuple(factor)
     )
     return parts[0] if isinstance(factor, Factor) else parts
@@ -72,7 +78,9 @@ def options(
 
 def sites(given: Any, name: str) -> Site | None:
     if not isinstance(given, Site | None):
-        raise TypeError(f"{name} must be sites, such as post.sites, but is a {type(given).__name__}")
+        raise TypeError(
+            f"{name} must be sites, such as post.sites, but is a {type(given).__name__}"
+        )
     return given
 
 

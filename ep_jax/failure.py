@@ -54,4 +54,6 @@ def explain(code: Code, dtype: np.dtype, **facts: Any) -> str:
     if dtype == np.float32:
         first = code == Code.UNRESOLVED
         advice = f"{_ENABLE_X64}; or {advice}" if first else f"{advice}; or {_ENABLE_X64}"
-    return f"EP failed ({code.label}): {reason.format(dtype=dtype, **facts)}. What to try: {advice}."
+    return (
+        f"EP failed ({code.label}): {reason.format(dtype=dtype, **facts)}. What to try: {advice}."
+    )

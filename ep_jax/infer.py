@@ -72,7 +72,7 @@ def sweep(
 
     Nothing is shortened here: if `q` or a cavity is improper at `sites`, the result is NaN.
 
-    >>> print(ep.sweep(ep.Normal(0.0, variance=1.0), ep.factors.Step([1])).precision.round(3))
+    >>> print(ep.sweep(ep.Normal(0.0, variance=1.0), ep.factors.Step([1])).precision)
     [1.752]
     """
     model = arguments.model(prior, factor)

@@ -188,7 +188,9 @@ class Posterior(eqx.Module):
         return trees.put(self._model, self._shown({i: leaves[i] for i in self._learned}))
 
     def _compute(self, query: Callable[..., T], *args: Any) -> T:
-        return self._shown(_query(query, *self._model, self._result, args))
+        # One run's model is cast here, so that new values of any type find it compiled.
+        model = self._model if self.status.code.ndim else arguments.model(*self._model)
+        return self._shown(_query(query, *model, self._result, args))
 
     def _explain(self) -> str:
         code, site = Code(self.status.code), int(self.status.site)
@@ -212,12 +214,23 @@ class Posterior(eqx.Module):
 
 
 def conclude(
-    prior: Any, factor: Factors, result: Result, options: Options, throw: bool, fit: Fit | None = None, learned: tuple[int, ...] = ()
+    prior: Any,
+    factor: Factors,
+    result: Result,
+    options: Options,
+    throw: bool,
+    fit: Fit | None = None,
+    learned: tuple[int, ...] = (),
 ) -> Posterior:
     """The posterior of a run. Where the run's values are known, a failure is raised now."""
     factor = tuple(factor) if isinstance(factor, list) else factor
     post = trees.build(
-        Posterior, fit=fit, _model=(prior, factor), _result=result, _learned=learned, _throw=bool(throw)
+        Posterior,
+        fit=fit,
+        _model=(prior, factor),
+        _result=result,
+        _learned=learned,
+        _throw=bool(throw),
     )
     code = concrete(result.status.code)
     if isinstance(code, Tracer) or code <= Code.COMPLETED:

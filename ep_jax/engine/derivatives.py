@@ -52,8 +52,7 @@ def _(primals: Any, tangents: Any) -> tuple[Moments, Moments]:
 
     # sites = proposals(problem, sites), so (1 − ∂proposals/∂sites) d sites = ∂proposals/∂problem.
     # Each site is measured against its marginal, which gives the system one scale.
-    direct = eqx.filter_jvp(lambda p: evaluate(p, sites), (problem,), (tangents[0],))
-    push, direct = implicit.zeros_where_none(direct[1], direct[0])
+    push, direct = implicit.tangent_of(lambda p: evaluate(p, sites), problem, tangents[0])
     _, respond = jax.linearize(lambda s: evaluate(problem, s), sites)
     change = implicit.solve(
         lambda x: x / frame.standardize(respond(frame.unstandardize(x))[0]),
@@ -74,14 +73,18 @@ def stationary_evidence(
 def _(primals: Any, tangents: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
     # The tangents of `moments` are ignored and not stopped: second derivatives do depend on them.
     (problem, moments, factorization, _), tangent = primals, tangents[0]
-    change = problem.structure.evidence_tangent(tangent.structure, moments.sites, factorization)
+    change = jnp.zeros_like(primals[3])
+    if jax.tree.leaves(tangent.structure):
+        change += problem.structure.evidence_tangent(
+            tangent.structure, moments.sites, factorization
+        )
 
     def factors_share(likelihood: Likelihood) -> Array:
         log_normalizers = likelihood.tilt(moments.cavities).log_normalizer
         return sites_share(log_normalizers, moments.marginals, moments.cavities, likelihood.power)
 
     if jax.tree.leaves(tangent.likelihood):
-        change += eqx.filter_jvp(factors_share, (problem.likelihood,), (tangent.likelihood,))[1]
+        change += implicit.tangent_of(factors_share, problem.likelihood, tangent.likelihood)
     return stationary_evidence(*primals), change
 
 
@@ -94,4 +97,6 @@ def nan_derivatives_unless(ok: Bool[Array, ""], tree: T) -> T:
 @nan_derivatives_unless.def_jvp
 def _(primals: Any, tangents: Any) -> Any:
     ok, tree = primals
-    return nan_derivatives_unless(*primals), trees.nan_unless(ok, implicit.zeros_where_none(tangents[1], tree))
+    return nan_derivatives_unless(*primals), trees.nan_unless(
+        ok, implicit.zeros_where_none(tangents[1], tree)
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -35,6 +36,12 @@ def _checked_gmres(product: Callable[[Vector], Vector], right: Vector) -> Vector
     x, _ = gmres(product, unit, tol=eps**0.75, restart=48, maxiter=12, solve_method="incremental")
     solved = jnp.linalg.norm(product(x) - unit) <= eps**0.4 * jnp.linalg.norm(unit)
     return trees.nan_unless(solved, size * x)
+
+
+def tangent_of(fn: Callable[[Any], T], primal: Any, tangent: Any) -> T:
+    """The derivative of `fn` along a `tangent` whose zeros may be `None`, with none in the result."""
+    value, change = eqx.filter_jvp(fn, (primal,), (tangent,))
+    return zeros_where_none(change, value)
 
 
 def zeros_where_none(tangents: Any, primals: T) -> T:

@@ -48,7 +48,9 @@ class Likelihood(eqx.Module):
     def __init__(self, factors: tuple[Factor, ...], power: Power, total: int | None) -> None:
         counts = site_counts(factors, total)
         if np.shape(power) not in ((), (sum(counts),)):
-            raise ValueError(f"power must be one number or one a site, but has shape {np.shape(power)}")
+            raise ValueError(
+                f"power must be one number or one a site, but has shape {np.shape(power)}"
+            )
         self.factors = tuple(f.cleaned() for f, count in zip(factors, counts, strict=True) if count)
         self.counts = tuple(count for count in counts if count)
         self.power = power if is_one(power) else jnp.broadcast_to(power, self.size)

@@ -87,7 +87,10 @@ class Problem(eqx.Module):
 
 
 def sites_share(
-    log_normalizers: Float[Array, " n"], marginals: Distribution, cavities: Distribution, power: Power
+    log_normalizers: Float[Array, " n"],
+    marginals: Distribution,
+    cavities: Distribution,
+    power: Power,
 ) -> Float[Array, ""]:
     """The sum over the sites in `Problem.log_evidence`."""
     scales = marginals.log_prob(marginals.mean) - cavities.log_prob(marginals.mean)

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from ep_jax.engine.problem import Iterate
 
-LIMIT = 0.02
+LIMIT = 0.01
 """A run fails if rounding may have moved a site's moments by more than this gap."""
 
 
@@ -13,7 +13,7 @@ def error(iterate: Iterate) -> Float[Array, " n"]:
     """An estimate of the error, as a gap, that rounding leaves at each site."""
     marginals = iterate.conditioned.marginals
     # A mean that is merely rounded is no error. It becomes one as far as the site depends on it.
-    dependence = jnp.sqrt(jnp.minimum(marginals.gap(iterate.sites), 1))
+    dependence = jnp.minimum(marginals.strength(iterate.sites), 1)
     return iterate.conditioned.rounding + dependence * marginals.rounding()
 
 

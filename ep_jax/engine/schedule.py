@@ -60,7 +60,9 @@ class Iterative(Schedule):
         """The state for the first `step`. A run is `fresh` if the caller gave no sites."""
 
     @abc.abstractmethod
-    def step(self, problem: Problem, iterate: Iterate, last: Record, state: Any) -> tuple[Move, Any]:
+    def step(
+        self, problem: Problem, iterate: Iterate, last: Record, state: Any
+    ) -> tuple[Move, Any]:
         """The next move from `iterate`, which the sweep `last` led to, and the next state."""
 
 

@@ -47,7 +47,9 @@ class Result(NamedTuple):
 @compiled
 def solve(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Result:
     problem = Problem(prior, factors, options.power)
-    return differentiable(problem, options, run(problem, options, all_valid(prior, factors, options)))
+    return differentiable(
+        problem, options, run(problem, options, all_valid(prior, factors, options))
+    )
 
 
 def all_valid(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Bool[Array, ""]:
@@ -111,7 +113,9 @@ def _one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Res
     code = jnp.where(proper.all(), code, Code.IMPROPER)
     code = jnp.where(finite.all() & jnp.isfinite(log_evidence), code, Code.NOT_FINITE)
     site = jnp.where(finite.all(), jnp.argmax(errors), jnp.argmin(finite))
-    status = Status(jnp.where(valid, code, Code.INVALID_INPUT).astype(jnp.int32), site.astype(jnp.int32))
+    status = Status(
+        jnp.where(valid, code, Code.INVALID_INPUT).astype(jnp.int32), site.astype(jnp.int32)
+    )
 
     one = jnp.ones((), jnp.int32)
     least = seen.conditioned.cavities.least_precision().min()

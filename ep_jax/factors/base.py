@@ -101,9 +101,13 @@ class Factor(Declared):
         for name in set(names) - per_row.keys():
             if name in self.per_site() and declarations(type(self))[name].kind == "parameter":
                 raise ValueError(f"{owner} needs {name}= for the new rows, as it varies by site")
-        others = dict.fromkeys(declarations(type(self)).keys() - set(names))
-        new = trees.replace(self, **others, **per_row)
-        Declared.__check_init__(new)
+        declared = declarations(type(self))
+        unused = {
+            n: np.asarray(declared[n].constraint.example) for n in self.per_site().keys() - names
+        }
+        new = trees.replace(self, **(unused | {"mask": None} | per_row))
+        if per_row:
+            Declared.__check_init__(new)
         new.batch_shape_with(latent)
         return [getattr(cast(new, dtype_of(latent)), name) for name in names]
 
@@ -162,7 +166,7 @@ class Factor(Declared):
         rows = {}
         for name, value in self.per_site().items():
             example = declarations(type(self))[name].constraint.example
-            stand_in = jnp.where(on.any(), value[jnp.argmax(on)], example)
+            stand_in = jnp.where(on.any(), trees.take(value, jnp.argmax(on)), example)
             rows[name] = value if name == "mask" else trees.select(on, value, stand_in)
         return trees.replace(self, **rows)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -57,7 +58,7 @@ class Probit(Binary):
 
     def predictive(self, latent: Normal, **per_row: Numbers) -> Bernoulli:
         self.for_new_rows(latent, [], **per_row)
-        return Bernoulli(jnp.exp(build(Probit, y=1.0, mask=None).log_predictive(latent)))
+        return Bernoulli(jnp.exp(build(Probit, y=np.ones(()), mask=None).log_predictive(latent)))
 
 
 class Step(Binary):
@@ -107,7 +108,9 @@ class Step(Binary):
 
     def predictive(self, latent: Normal, **per_row: Numbers) -> Bernoulli:
         (flip,) = self.for_new_rows(latent, ["flip"], **per_row)
-        return Bernoulli(jnp.exp(build(Step, y=1.0, flip=flip, mask=None).log_predictive(latent)))
+        return Bernoulli(
+            jnp.exp(build(Step, y=np.ones(()), flip=flip, mask=None).log_predictive(latent))
+        )
 
 
 def _tilt_by_sign(cavity: Normal, sign: Float[Array, ""], noise: float) -> Tilted:

@@ -50,7 +50,9 @@ class Gaussian(Factor):
         if isinstance(cavity, Normal):
             site = normal_site(1 / noise, self.y / noise)
         else:
-            site = multivariate_site(jnp.eye(self.y.size, dtype=noise.dtype) / noise, self.y / noise)
+            site = multivariate_site(
+                jnp.eye(self.y.size, dtype=noise.dtype) / noise, self.y / noise
+            )
         return Tilted(log_normalizer, cavity * site, site)
 
     def predictive(self, latent: Normal | MultivariateNormal, **per_row: Numbers) -> Distribution:

@@ -113,6 +113,10 @@ class Distribution(Declared):
         """The `gap` that rounding the parameters amounts to."""
 
     @abc.abstractmethod
+    def strength(self, site: Any) -> Float[Array, "*batch"]:
+        """One standard deviation of this distribution, in units of the site's own length scale."""
+
+    @abc.abstractmethod
     def standardize(self, site: Any) -> Site:
         """`site` as a function of the variable shifted and scaled to mean 0 and variance 1."""
 

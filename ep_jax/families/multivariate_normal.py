@@ -151,6 +151,12 @@ class MultivariateNormal(Distribution):
         relative = self.variance / spread**2 + jnp.abs(self.mean) / spread
         return jnp.finfo(dtype_of(self)).eps * relative.max(axis=-1)
 
+    def strength(self, site: MultivariateNormalSite) -> Float[Array, "*batch"]:
+        own = self.standardize(site)
+        return jnp.sqrt(jnp.abs(linalg.diagonal(own.precision)) + own.precision_mean**2).max(
+            axis=-1
+        )
+
     def standardize(self, site: MultivariateNormalSite) -> MultivariateNormalSite:
         L = self._cholesky()
         slope = site.precision_mean - matvec(site.precision, self.mean)

@@ -114,6 +114,10 @@ class Normal(Distribution):
     def rounding(self) -> Float[Array, "*batch"]:
         return jnp.finfo(dtype_of(self)).eps * (1 + jnp.abs(self.mean) / self.std)
 
+    def strength(self, site: NormalSite) -> Float[Array, "*batch"]:
+        own = self.standardize(site)
+        return jnp.sqrt(jnp.abs(own.precision) + own.precision_mean**2)
+
     def standardize(self, site: NormalSite) -> NormalSite:
         slope = site.precision_mean - site.precision * self.mean
         return normal_site(site.precision * self.variance, slope * self.std)

@@ -54,7 +54,9 @@ class LBFGS(Method):
         before, after = matmul(now.gradient, line.direction), matmul(trial.gradient, line.direction)
         change = trial.value - now.value
         # Where rounding hides the decrease, the slope shows it (Hager and Zhang's approximate test).
-        lower = (change <= 1e-4 * length * before) | ((change <= now.noise) & (after <= -0.8 * before))
+        lower = (change <= 1e-4 * length * before) | (
+            (change <= now.noise) & (after <= -0.8 * before)
+        )
         lower &= trial.usable
         longest = self._longest(line.direction)
         extend = lower & (after < 0.9 * before) & ~line.shrinking & (length < 0.9 * longest)

@@ -112,6 +112,6 @@ def _(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
     def gradient(own: Objective, x: Vector) -> Vector:
         return jax.grad(lambda x: own.result(x, found).log_evidence + own.log_prior_at(x))(x)
 
-    push = eqx.filter_jvp(lambda own: gradient(own, x), (objective,), (tangents[0],))[1]
+    push = implicit.tangent_of(lambda own: gradient(own, x), objective, tangents[0])
     curvature = jax.linearize(lambda x: gradient(objective, x), x)[1]
-    return x, -implicit.solve(curvature, implicit.zeros_where_none(push, x))
+    return x, -implicit.solve(curvature, push)

@@ -97,7 +97,9 @@ def minimize(objective: Objective, method: Method, max_steps: Int[Array, ""]) ->
 
     def advance(state: _State) -> _State:
         last = state.found
-        (value, result), gradient = jax.value_and_grad(objective, has_aux=True)(state.trial, state.sites)
+        (value, result), gradient = jax.value_and_grad(objective, has_aux=True)(
+            state.trial, state.sites
+        )
         trial, first = Point(state.trial, value, gradient), last.evaluations == 0
         decision, method_state = method.decide(
             last.point, trial, state.method_state, lambda x: objective(x, result.moments.sites)[0]
@@ -114,7 +116,9 @@ def minimize(objective: Objective, method: Method, max_steps: Int[Array, ""]) ->
         converged = (slope <= _FLAT[start.dtype.itemsize]) | (
             ended & ((slope <= NEGLIGIBLE) | decision.cornered)
         )
-        found = Found(point, result, last.steps + stepped, last.evaluations + 1, converged & point.usable)
+        found = Found(
+            point, result, last.steps + stepped, last.evaluations + 1, converged & point.usable
+        )
         running = state.running & point.usable & ~converged & ~ended & (found.steps < max_steps)
         if objective.options.progress:
             progress.report("steps", found.steps, "objective", -point.value, running)
@@ -123,6 +127,8 @@ def minimize(objective: Objective, method: Method, max_steps: Int[Array, ""]) ->
 
     zero, infinity = jnp.zeros((), jnp.int32), jnp.asarray(jnp.inf, start.dtype)
     blank = trees.zeros_for(lambda: objective(start, sites)[1])
-    found = Found(Point(start, infinity, jnp.zeros_like(start)), blank, zero, zero, jnp.array(False))
+    found = Found(
+        Point(start, infinity, jnp.zeros_like(start)), blank, zero, zero, jnp.array(False)
+    )
     first = _State(found, sites, start, method.init(start), infinity, zero, jnp.array(True))
     return lax.while_loop(lambda state: state.running, advance, first).found

@@ -15,7 +15,7 @@ from ep_jax.kernels.points import Points, sum_over_columns
 class Periodic(ScaledKernel):
     """`variance · exp(−2 Σₖ sin²(π (xₖ − x′ₖ) / periodₖ) / lengthscaleₖ²)`. A matrix costs N·M·D.
 
-    >>> print(ep.kernels.Periodic(period=7.0)([0.0], [3.5, 14.0]).round(3))
+    >>> print(ep.kernels.Periodic(period=7.0)([0.0], [3.5, 14.0]))
     [[0.135 1.   ]]
     """
 

@@ -32,7 +32,7 @@ class Stationary(ScaledKernel):
 class RBF(Stationary):
     """`variance · exp(−r²/2)`: infinitely smooth functions.
 
-    >>> print(ep.kernels.RBF(lengthscale=2.0, variance=3.0)([0.0], [0.0, 2.0]).round(3))
+    >>> print(ep.kernels.RBF(lengthscale=2.0, variance=3.0)([0.0], [0.0, 2.0]))
     [[3.   1.82]]
     """
 
@@ -49,7 +49,7 @@ def _matern(x2: Array, polynomial: Callable[[Array], Array | float], slope: floa
 class Matern12(Stationary):
     """`variance · exp(−r)`: continuous functions with no derivative.
 
-    >>> print(ep.kernels.Matern12()([0.0], [1.0]).round(3))
+    >>> print(ep.kernels.Matern12()([0.0], [1.0]))
     [[0.368]]
     """
 
@@ -60,7 +60,7 @@ class Matern12(Stationary):
 class Matern32(Stationary):
     """`variance · (1 + x) exp(−x)` with `x = √3 r`: functions with one derivative.
 
-    >>> print(ep.kernels.Matern32()([0.0], [1.0]).round(3))
+    >>> print(ep.kernels.Matern32()([0.0], [1.0]))
     [[0.483]]
     """
 
@@ -71,7 +71,7 @@ class Matern32(Stationary):
 class Matern52(Stationary):
     """`variance · (1 + x + x²/3) exp(−x)` with `x = √5 r`: functions with two derivatives.
 
-    >>> print(ep.kernels.Matern52()([0.0], [1.0]).round(3))
+    >>> print(ep.kernels.Matern52()([0.0], [1.0]))
     [[0.524]]
     """
 
@@ -82,7 +82,7 @@ class Matern52(Stationary):
 class RationalQuadratic(Stationary):
     """`variance · (1 + r²/(2 alpha))^−alpha`: a mixture of RBF lengthscales.
 
-    >>> print(ep.kernels.RationalQuadratic(alpha=1.0)([0.0], [1.0]).round(3))
+    >>> print(ep.kernels.RationalQuadratic(alpha=1.0)([0.0], [1.0]))
     [[0.667]]
     """
 

@@ -59,7 +59,9 @@ def settle(
         now = cavities.at(last.x.reshape(start.shape))
         tilted = likelihood.tilt(now)
         sites = divide(tilted, now, power)
-        residual = surrogate.cavities(sites, tilted.matched, power).coordinates()[0].ravel() - last.x
+        residual = (
+            surrogate.cavities(sites, tilted.matched, power).coordinates()[0].ravel() - last.x
+        )
         units = now.coordinates()[1].ravel()
         table = jnp.stack([residual / units, last.x, residual])
         size = jnp.sqrt(matmul(table[0], table[0]) / start.size)
@@ -96,4 +98,6 @@ def settle(
         least=infinity,
         count=jnp.zeros((), jnp.int32),
     )
-    return lax.while_loop(lambda s: (s.count < _MOST_ITERATIONS) & (s.size > goal), iterate, first).best
+    return lax.while_loop(
+        lambda s: (s.count < _MOST_ITERATIONS) & (s.size > goal), iterate, first
+    ).best

@@ -77,7 +77,9 @@ class Auto(Iterative):
 
         def sequential() -> Move:
             order = jnp.arange(problem.likelihood.size)
-            move = sequential_move(problem, iterate, order, 1, jnp.full_like(step_size, _CAUTIOUS_STEP))
+            move = sequential_move(
+                problem, iterate, order, 1, jnp.full_like(step_size, _CAUTIOUS_STEP)
+            )
             restart = ~state.cautious & (last.gap > _ASTRAY)
             return move._replace(sites=trees.select(restart, problem.neutral(), move.sites))
 
@@ -85,7 +87,9 @@ class Auto(Iterative):
         return trees.select(cautious, *moves), after
 
 
-def _solve_surrogate(problem: Problem, iterate: Iterate, last: Record, sketch: Surrogate | None) -> Site:
+def _solve_surrogate(
+    problem: Problem, iterate: Iterate, last: Record, sketch: Surrogate | None
+) -> Site:
     """The sites at the fixed point of a surrogate: the sketch at first, and then the response."""
 
     def response() -> Surrogate:

@@ -30,5 +30,7 @@ class Parallel(Iterative):
     def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> None:
         return None
 
-    def step(self, problem: Problem, iterate: Iterate, last: Record, state: None) -> tuple[Move, None]:
+    def step(
+        self, problem: Problem, iterate: Iterate, last: Record, state: None
+    ) -> tuple[Move, None]:
         return Move(damp(iterate.sites, iterate.proposals, self.step_size), self.step_size), None

@@ -42,7 +42,9 @@ def visit(
     block = min(block, n)
     blocks = max(min(_GROUP, n) // block, 1)
     # The order is padded with the index n, which changes nothing.
-    groups = jnp.pad(order, (0, -n % (blocks * block)), constant_values=n).reshape(-1, blocks, block)
+    groups = jnp.pad(order, (0, -n % (blocks * block)), constant_values=n).reshape(
+        -1, blocks, block
+    )
     places = jnp.arange(blocks * block).reshape(blocks, block)
 
     def update_block(local: Tracker, at: tuple[Array, Array]) -> tuple[Tracker, Visited]:
@@ -67,7 +69,9 @@ def visit(
         return whole.absorb(indices, visited.sites / trees.take(sites, indices)), visited
 
     visited = _merge_leading_axes(lax.scan(update_group, tracker, groups)[1])
-    return trees.take(visited, jnp.zeros_like(order).at[order].set(jnp.arange(n, dtype=order.dtype)))
+    return trees.take(
+        visited, jnp.zeros_like(order).at[order].set(jnp.arange(n, dtype=order.dtype))
+    )
 
 
 def _merge_leading_axes(visited: Visited) -> Visited:

@@ -47,8 +47,13 @@ def influence(K: Matrix, precision: Vector, known: Factorization, slope: Vector)
     return known.influence(slope)
 
 
+@eqx.filter_custom_jvp
 def kept(K: Matrix, precision: Vector, known: Factorization) -> Vector:
-    return 1 / (1 + precision * cavity_variance(K, precision, known))
+    """`1 / (1 + τ · cavity_variance)`, read from the factor.
+
+    Its rounding then matches that of `off_diagonal`, and the two cancel in `W` as they should.
+    """
+    return known.kept
 
 
 def weights(K: Matrix, precision: Vector, known: Factorization, slope: Vector) -> Vector:
@@ -90,6 +95,13 @@ def _variance_tangent(G: Matrix, R: Matrix, dK: Matrix | None, dT: Vector | None
 @cavity_variance.def_jvp
 def _(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
     return cavity_variance(*primals), _variance_tangent(*_cavity_matrices(*primals), *tangents[:2])
+
+
+@kept.def_jvp
+def _(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
+    b = kept(*primals)
+    change = eqx.filter_jvp(lambda *own: own[1] * cavity_variance(*own), primals, tangents)[1]
+    return b, -b * b * change
 
 
 @influence.def_jvp

@@ -1,12 +1,12 @@
 """The one N³ step: factor `K` with the site precisions. Nothing here carries a derivative."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox.internal as eqxi
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ep_jax.linalg import cholesky_plus_identity, diagonal, matmul, with_diagonal
 
@@ -33,6 +33,10 @@ class Factorization(NamedTuple):
     sign: Float[Array, " n"]
     coupled: Float[Array, " n"]
     cavity_variance: Float[Array, " n"]
+
+    @property
+    def has_negative(self) -> Bool[Array, ""]:
+        return (self.sign < 0).any()
 
     @property
     def kept(self) -> Float[Array, " n"]:
@@ -63,14 +67,23 @@ class Factorization(NamedTuple):
 
     def off_diagonal(self, weights: Float[Array, " n"] | float = 1.0) -> Float[Array, "n n"]:
         """`weightsᵢ Σᵢⱼ weightsⱼ` with a zero diagonal. Costs N³."""
+        return lax.cond(
+            eqxi.unvmap_any(self.has_negative),
+            lambda: self.by_full_product(weights),
+            lambda: self.by_triangle(weights, self.pivots.dtype),
+        )
+
+    def by_full_product(self, weights: Float[Array, " n"] | float) -> Float[Array, "n n"]:
         rows = self._rows(weights)
         return with_diagonal(matmul(rows * -self.sign, rows.T), 0.0)
 
-    def rough_off_diagonal(self, weights: Float[Array, " n"]) -> Float[Array, "n n"]:
-        """The same in float32, for positive sites only: a triangle spares 70% of the products."""
-        rows, n = self._rows(weights).astype(jnp.float32), len(weights)
+    def by_triangle(self, weights: Float[Array, " n"] | float, dtype: Any) -> Float[Array, "n n"]:
+        """`off_diagonal` in `dtype` if no site is negative, from 40% of the products."""
+        rows, n = self._rows(weights).astype(dtype), len(self.pivots)
         bands = [
-            jnp.pad(matmul(rows[start:stop, start:], rows[:stop, start:].T), ((0, 0), (0, n - stop)))
+            jnp.pad(
+                matmul(rows[start:stop, start:], rows[:stop, start:].T), ((0, 0), (0, n - stop))
+            )
             for start, stop in pairwise([0, n] if n < 400 else [0, n // 3, 2 * n // 3, n])
         ]
         lower = jnp.tril(jnp.concatenate(bands), -1)

@@ -41,7 +41,9 @@ class Dense(Structure):
         known, slope = (self.K, sites.precision, factorization), self.slope(sites)
         offset, variance = derivatives.influence(*known, slope), derivatives.cavity_variance(*known)
         a = (slope - sites.precision * offset) / (1 + sites.precision * variance)
-        log_share = -(jnp.sum(a * (offset + a * variance)) + derivatives.log_determinant(*known)) / 2
+        log_share = (
+            -(jnp.sum(a * (offset + a * variance)) + derivatives.log_determinant(*known)) / 2
+        )
 
         alone = normal(self.mean + offset, variance)
         marginals = alone * sites

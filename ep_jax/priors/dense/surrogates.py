@@ -48,9 +48,9 @@ def response(sites: NormalSite, conditioned: Conditioned, known: Factorization) 
     # The product is twice as fast in float32, which will do unless it cancels heavily.
     loss = conditioned.rounding.max() / jnp.finfo(variance.dtype).eps
     correlation = lax.cond(
-        eqxi.unvmap_any((variance.dtype != jnp.float32) & (loss > 1e4) | (known.sign < 0).any()),
-        lambda: known.off_diagonal(weights).astype(jnp.float32),
-        lambda: known.rough_off_diagonal(weights),
+        eqxi.unvmap_any((variance.dtype != jnp.float32) & (loss > 3e5) | known.has_negative),
+        lambda: known.by_full_product(weights).astype(jnp.float32),
+        lambda: known.by_triangle(weights, jnp.float32),
     )
     return Response(sites, conditioned.cavities, variance, correlation, correlation**2)
 
@@ -86,7 +86,9 @@ def sketch(prior: Normal, K: Float[Array, "n n"]) -> Sketch:
     def add_row(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         features, rest = state
         pivot = jnp.argmax(rest)
-        row = (K[pivot] - matmul(features[:, pivot], features)) * lax.rsqrt(rest[pivot] + floor[pivot])
+        row = (K[pivot] - matmul(features[:, pivot], features)) * lax.rsqrt(
+            rest[pivot] + floor[pivot]
+        )
         return features.at[i].set(row), jnp.maximum(rest - row**2, floor)
 
     start = jnp.zeros((rank, len(K)), K.dtype), prior.variance
