@@ -79,15 +79,18 @@ class Declared(eqx.Module):
     rules run traced in `is_valid`, for values that are not known until then.
     """
 
+    # Equinox wraps a method in a new module at each look-up, which triples a constructor's time.
+    __getattribute__ = object.__getattribute__
+
     def __check_init__(self) -> None:
         for name, value in self.arrays().items():
             object.__setattr__(self, name, as_floats(value, f"{type(self).__name__}: {name}"))
         for name, value in self.reshaped().items():
             object.__setattr__(self, name, value)
         _raise_if_broken(self)
-        for name, value in self.arrays().items():
-            if not isinstance(value, jax.Array):
-                object.__setattr__(self, name, jax.device_put(value))
+        on_host = {name: v for name, v in self.arrays().items() if not isinstance(v, jax.Array)}
+        for name, value in jax.device_put(on_host).items():
+            object.__setattr__(self, name, value)
 
     def arrays(self) -> dict[str, Any]:
         """The declared fields that hold numbers, and not `None`, a module or a function."""

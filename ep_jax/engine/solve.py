@@ -64,19 +64,28 @@ def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
     if isinstance(options.schedule, OnePass):
         return _one_pass(problem, options, valid)
     problem, options = trees.frozen((problem, options))
-    assert isinstance(options.schedule, Iterative)
-    found = iterate_to_fixed_point(
-        problem,
-        options.schedule,
-        None if options.init is None else problem.given_sites(options.init, "init"),
-        valid=valid,
-        tol=options.tol,
-        max_sweeps=options.max_sweeps,
-        show_progress=options.progress,
-        key=options.key,
-    )
-    moments, known = moments_of(found.iterate), found.iterate.factorization
-    return Result(moments, found.log_evidence, known, found.status, found.sweeps, found.history)
+
+    def loop() -> Result:
+        assert isinstance(options.schedule, Iterative)
+        found = iterate_to_fixed_point(
+            problem,
+            options.schedule,
+            None if options.init is None else problem.given_sites(options.init, "init"),
+            valid=valid,
+            tol=options.tol,
+            max_sweeps=options.max_sweeps,
+            show_progress=options.progress,
+            key=options.key,
+        )
+        moments, known = moments_of(found.iterate), found.iterate.factorization
+        return Result(moments, found.log_evidence, known, found.status, found.sweeps, found.history)
+
+    if not problem.structure.costly or options.progress or jax.default_backend() != "cpu":
+        return loop()
+    # On the CPU, `vmap` runs costly problems in turn, which is twice as fast: each stays in the
+    # cache and stops at its own last sweep. The closure's arrays must be arguments for that.
+    arrays, rest = eqx.partition(eqx.filter_closure_convert(loop), eqx.is_array)
+    return jax.custom_batching.sequential_vmap(lambda own: eqx.combine(own, rest)())(arrays)
 
 
 def differentiable(problem: Problem, options: Options, result: Result) -> Result:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ep_jax import linalg
+from ep_jax import linalg, solvers
 from ep_jax.families.base import Distribution, Site, sample_shape
 from ep_jax.fields import Rule, field
 from ep_jax.inputs import Numbers, as_floats, dtype_of
@@ -109,14 +109,14 @@ class MultivariateNormal(Distribution):
 
     def log_prob(self, x: Numbers) -> Float[Array, "*batch"]:
         L = self._cholesky()
-        z = linalg.solve_lower(L, (as_floats(x, "x") - self.mean)[..., None])[..., 0]
+        z = solvers.solve_lower(L, (as_floats(x, "x") - self.mean)[..., None])[..., 0]
         log_scale = jnp.log(math.sqrt(2 * math.pi) * linalg.diagonal(L))
         return -jnp.sum(z**2 / 2 + log_scale, axis=-1)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Array:
         full_shape = sample_shape(shape) + self.batch_shape + self.mean.shape[-1:]
         noise = jax.random.normal(key, full_shape, dtype_of(self))
-        L = jnp.vectorize(linalg.root, signature="(d,d)->(d,d)")(self.covariance)
+        L = jnp.vectorize(solvers.root, signature="(d,d)->(d,d)")(self.covariance)
         return self.mean + matvec(L, noise)
 
     def times(self, site: MultivariateNormalSite) -> "MultivariateNormal":
@@ -125,12 +125,12 @@ class MultivariateNormal(Distribution):
         # (I + ΣP)⁻¹ needs no inverse of Σ, which may be singular.
         system = jnp.eye(self.mean.shape[-1], dtype=dtype_of(self))
         system += matmul(self.covariance, site.precision)
-        covariance = linalg.symmetric(jnp.linalg.solve(system, self.covariance))
+        covariance = linalg.symmetric(solvers.solve(system, self.covariance))
         slope = site.precision_mean - matvec(site.precision, self.mean)
         return multivariate(self.mean + matvec(covariance, slope), covariance)
 
     def over(self, other: "MultivariateNormal") -> MultivariateNormalSite:
-        own, others = jnp.linalg.inv(self.covariance), jnp.linalg.inv(other.covariance)
+        own, others = solvers.inverse(self.covariance), solvers.inverse(other.covariance)
         return multivariate_site(
             linalg.symmetric(own - others), matvec(own, self.mean) - matvec(others, other.mean)
         )
@@ -143,7 +143,7 @@ class MultivariateNormal(Distribution):
         return jnp.isfinite(self.mean + linalg.diagonal(self._cholesky())).all(axis=-1)
 
     def least_precision(self) -> Float[Array, "*batch"]:
-        return 1 / jnp.linalg.eigvalsh(self.covariance)[..., -1]
+        return 1 / solvers.eigen(self.covariance)[0][..., -1]
 
     def rounding(self) -> Float[Array, "*batch"]:
         # Each coordinate is resolved against its spread given the earlier ones.
@@ -163,7 +163,9 @@ class MultivariateNormal(Distribution):
         return multivariate_site(matmul(matmul(L.mT, site.precision), L), matvec(L.mT, slope))
 
     def unstandardize(self, site: MultivariateNormalSite) -> MultivariateNormalSite:
-        V = linalg.solve_lower(self._cholesky(), jnp.eye(self.mean.shape[-1], dtype=dtype_of(self)))
+        V = solvers.solve_lower(
+            self._cholesky(), jnp.eye(self.mean.shape[-1], dtype=dtype_of(self))
+        )
         precision = matmul(matmul(V.mT, site.precision), V)
         return multivariate_site(
             precision, matvec(V.mT, site.precision_mean) + matvec(precision, self.mean)
@@ -189,7 +191,7 @@ class MultivariateNormal(Distribution):
         return multivariate(table[..., 0], matmul(L, L.mT))
 
     def _cholesky(self) -> Float[Array, "*batch d d"]:
-        return jnp.linalg.cholesky(self.covariance)
+        return solvers.cholesky(self.covariance)
 
 
 def multivariate(mean: Array, covariance: Array) -> MultivariateNormal:
@@ -214,7 +216,8 @@ def covariance_rules(covariance: Any) -> Iterator[Rule]:
     yield Rule("covariance", "symmetric", abs(correlation - correlation.mT) <= slack)
     padded = correlation + slack * xp.eye(variance.shape[-1], dtype=covariance.dtype)
     try:
-        definite = xp.all(xp.isfinite(xp.linalg.cholesky(padded)))
+        factor = np.linalg.cholesky(padded) if xp is np else solvers.cholesky(padded)
+        definite = xp.all(xp.isfinite(factor))
     except np.linalg.LinAlgError:
         definite = False
     yield Rule("covariance", "positive semidefinite", definite)

@@ -66,7 +66,7 @@ class Structure(eqx.Module):
     """
 
     costly: ClassVar[bool] = True
-    """Whether a sequential sweep costs so much that the default schedule avoids it if it can."""
+    """Whether a sweep is matrix algebra, which is slow to run site by site or in a CPU's batch."""
 
     @abc.abstractmethod
     def marginals(self) -> Distribution:

@@ -40,7 +40,7 @@ class GP(Predictive):
     >>> prior = ep.GP(ep.kernels.RBF(lengthscale=2.0, variance=4.0), [-2, -1, 1, 2])
     >>> post = ep.infer(prior, ep.factors.Probit([0, 0, 1, 1]))
     >>> print(post.factor.predictive(post.predict([0.0, 1.5])).mean)
-    [0.5  0.89]
+    [0.5   0.842]
     """
 
     kernel: Kernel

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ep_jax.linalg import cholesky_plus_identity, diagonal, matmul, with_diagonal
+from ep_jax.linalg import diagonal, matmul, with_diagonal
+from ep_jax.solvers import cholesky_plus_identity, in_turn
 
 
 class Factorization(NamedTuple):
@@ -103,22 +104,26 @@ def factorize(
     scale = jnp.sqrt(jnp.maximum(jnp.abs(precision), floor))
     sign = jnp.where(negative, -1, 1).astype(K.dtype)
 
-    positive_scale = jnp.where(negative, 0, scale)
-    L = cholesky_plus_identity(positive_scale[:, None] * K * positive_scale)
     # Under `vmap` a batched predicate would run both branches.
     inverse, pivots, explained = lax.cond(
         eqxi.unvmap_any(negative.any()),
         lambda *parts: _add_negative_sites(K, scale, negative, *parts),
         lambda *parts: parts,
-        _inverse_transpose(L),
-        diagonal(L),
-        _off_diagonal_squares(L),
+        *_factor_positive_sites(K, jnp.where(negative, 0, scale)),
     )
     coupled = matmul(inverse**2, sign)
     # Σᵢᵢ = (1 − keptᵢ) / τᵢ, rearranged so that it cancels neither for weak nor for strong sites.
     variance = (prior_variance - explained / scale**2) / pivots**2 - coupled / scale**2
     kept = 1 / pivots**2 + sign * coupled
     return Factorization(inverse, pivots, scale, sign, coupled, variance / kept)
+
+
+@in_turn
+def _factor_positive_sites(
+    K: Float[Array, "n n"], scale: Float[Array, " n"]
+) -> tuple[Float[Array, "n n"], Float[Array, " n"], Float[Array, " n"]]:
+    L = cholesky_plus_identity(scale[:, None] * K * scale)
+    return _inverse_transpose(L), diagonal(L), _off_diagonal_squares(L)
 
 
 def _off_diagonal_squares(L: Float[Array, "n n"]) -> Float[Array, " n"]:
@@ -138,6 +143,7 @@ def _inverse_transpose(L: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return with_diagonal(jnp.concatenate(bands), 0.0)
 
 
+@in_turn
 def _add_negative_sites(
     K: Float[Array, "n n"],
     scale: Float[Array, " n"],

@@ -8,9 +8,10 @@ from jaxtyping import Array, Float
 from ep_jax.factors.base import Power, is_one
 from ep_jax.families import Normal, NormalSite
 from ep_jax.families.normal import normal, normal_site
-from ep_jax.linalg import cholesky_plus_identity, matmul
+from ep_jax.linalg import matmul
 from ep_jax.priors.base import Conditioned, Surrogate
 from ep_jax.priors.dense.factorization import Factorization
+from ep_jax.solvers import cholesky_plus_identity, in_turn
 
 
 class Response(Surrogate):
@@ -69,13 +70,18 @@ class Sketch(Surrogate):
         slope += precision * (marginals.mean - self.mean)
         # Each site as the low-rank part sees it, blurred by the independent rest.
         blurred = normal_site(precision, slope) ** (1 / (1 + precision * self.rest))
-        F = self.features
-        L = cholesky_plus_identity(matmul(F * blurred.precision, F.T))
-        Z = lax.linalg.triangular_solve(L, F.T, lower=True, transpose_a=True).T
-        low_rank = normal(matmul(matmul(Z, blurred.precision_mean), Z), (Z * Z).sum(axis=0))
+        low_rank = _low_rank_marginals(self.features, blurred)
         low_rank = low_rank / blurred
         cavities = normal(self.mean + low_rank.mean, low_rank.variance + self.rest)
         return cavities if is_one(power) else cavities * sites ** (1 - power)
+
+
+@in_turn
+def _low_rank_marginals(F: Float[Array, "m n"], sites: NormalSite) -> Normal:
+    """The marginals of `N(0, FᵀF) × sites`."""
+    L = cholesky_plus_identity(matmul(F * sites.precision, F.T))
+    Z = lax.linalg.triangular_solve(L, F.T, lower=True, transpose_a=True).T
+    return normal(matmul(matmul(Z, sites.precision_mean), Z), (Z * Z).sum(axis=0))
 
 
 def sketch(prior: Normal, K: Float[Array, "n n"]) -> Sketch:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ep_jax import trees
+from ep_jax import solvers, trees
 from ep_jax.families import Normal, NormalSite
 from ep_jax.families.normal import normal_site
 from ep_jax.linalg import diagonal, matmul
@@ -31,10 +31,10 @@ class DenseTracker(Tracker):
 
     def admits(self, indices: Int[Array, " k"], change: NormalSite) -> Bool[Array, ""]:
         # Σ_kk⁻¹ + ΔT is positive definite exactly when I + Rᵀ ΔT R is, with R Rᵀ = Σ_kk.
-        values, vectors = jnp.linalg.eigh(self.restrict(indices).covariance)
+        values, vectors = solvers.eigen(self.restrict(indices).covariance)
         R = vectors * jnp.sqrt(jnp.maximum(values, 0))
         inner = jnp.eye(len(indices), dtype=R.dtype) + matmul(R.T * change.precision, R)
-        return (change.precision >= 0).all() | jnp.isfinite(jnp.linalg.cholesky(inner)).all()
+        return (change.precision >= 0).all() | jnp.isfinite(solvers.cholesky(inner)).all()
 
     def absorb(self, indices: Int[Array, " k"], change: NormalSite) -> "DenseTracker":
         # Woodbury: Σ loses Σ_kᵀ (I + ΔT Σ_kk)⁻¹ ΔT Σ_k, where Σ_k holds the rows of the sites.
@@ -48,7 +48,7 @@ class DenseTracker(Tracker):
             solution = sides / system
         else:
             balance = 1 + jnp.abs(change.precision * diagonal(corner))[:, None]
-            solution = jnp.linalg.solve(system / balance, sides / balance)
+            solution = solvers.solve(system / balance, sides / balance)
         gain = matmul(solution[:, :-1], rows)
         return trees.replace(
             self,

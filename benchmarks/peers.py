@@ -1,0 +1,56 @@
+"""Workloads of other libraries. Each imports its own, as GPy lives in another environment."""
+
+import numpy as np
+
+from benchmarks.data import classification
+
+
+def _gpy_parts(data, lengthscale, variance, **options):
+    import GPy
+
+    X, y = classification(data)
+
+    def parts():
+        kernel = GPy.kern.RBF(X.shape[1], variance, lengthscale, ARD=np.ndim(lengthscale) > 0)
+        EP = GPy.inference.latent_function_inference.EP
+        method = EP(parallel_updates=True, epsilon=1e-10, **options)
+        return kernel, GPy.likelihoods.Bernoulli(), method
+
+    return X, 1.0 * y[:, None], parts
+
+
+def gpy_infer(data, lengthscale, variance):
+    X, y, parts = _gpy_parts(data, lengthscale, variance)
+
+    def work():
+        # The bare inference method: a GPy model would add the kernel's gradients.
+        kernel, likelihood, method = parts()
+        return {"log_evidence": method.inference(kernel, X, likelihood, y)[1]}
+
+    return work
+
+
+def gpy_fit(data, lengthscale, variance):
+    import GPy
+
+    X, y, parts = _gpy_parts(data, lengthscale, variance, ep_mode="nested")
+
+    def work():
+        kernel, likelihood, method = parts()
+        model = GPy.core.GP(X, y, kernel, likelihood, inference_method=method)
+        model.optimize()
+        return {"log_evidence": model.log_likelihood()}
+
+    return work
+
+
+def sklearn_laplace(data, lengthscale, variance):
+    from sklearn.gaussian_process import GaussianProcessClassifier, kernels
+
+    X, y = classification(data)
+
+    def work():
+        GaussianProcessClassifier(variance * kernels.RBF(lengthscale), optimizer=None).fit(X, y)
+        return {}
+
+    return work

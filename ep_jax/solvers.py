@@ -1,0 +1,98 @@
+"""Every factorisation and solve that the package asks of LAPACK or its counterpart on a device.
+
+Before JAX 0.12, a batched LAPACK call on the CPU blocks one of XLA's threads while the others do
+its work. As many such calls at once as there are cores then wait for ever, whether they come from
+one run or from several in a user's program. So there the matrices of a batch are taken in turn.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ep_jax.linalg import diagonal, matmul, on_diagonal, symmetric, with_diagonal
+
+
+def in_turn(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, which `vmap` turns into a loop where a batch could hang. It cannot be transposed."""
+    if jax.__version_info__ >= (0, 12):
+        return fn
+    looped = jax.custom_batching.sequential_vmap(fn)
+    return lambda *arrays: lax.platform_dependent(*arrays, cpu=looped, default=fn)
+
+
+def _linear_solve(A: Array, B: Array, routine: Callable[..., Array]) -> Array:
+    def one(A: Array, B: Array) -> Array:
+        known = lax.stop_gradient(A)
+        return lax.custom_linear_solve(
+            lambda x: matmul(A, x),
+            B.astype(jnp.result_type(A, B)),
+            lambda _, right: in_turn(lambda M, R: routine(M, R, False))(known, right),
+            lambda _, right: in_turn(lambda M, R: routine(M, R, True))(known, right),
+        )
+
+    return jnp.vectorize(one, signature="(n,n),(n,k)->(n,k)")(A, B)
+
+
+def solve(A: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
+    return _linear_solve(A, B, lambda M, R, flip: jnp.linalg.solve(M.T if flip else M, R))
+
+
+def solve_lower(L: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
+    def routine(M: Array, R: Array, flip: bool) -> Array:
+        return jax.scipy.linalg.solve_triangular(M, R, lower=True, trans=int(flip))
+
+    return _linear_solve(L, B, routine)
+
+
+def inverse(A: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    return solve(A, jnp.eye(A.shape[-1], dtype=A.dtype))
+
+
+@jax.custom_jvp
+def cholesky(A: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    """The lower factor, and NaN if there is none."""
+    return jnp.vectorize(in_turn(jnp.linalg.cholesky), signature="(n,n)->(n,n)")(A)
+
+
+@cholesky.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # L⁻¹ dA L⁻ᵀ = L⁻¹ dL + (L⁻¹ dL)ᵀ, whose first term is lower triangular.
+    L = cholesky(*primals)
+    both = solve_lower(L, solve_lower(L, symmetric(tangents[0])).mT)
+    return L, matmul(L, with_diagonal(jnp.tril(both), diagonal(both) / 2))
+
+
+def eigen(A: Float[Array, "... n n"]) -> tuple[Float[Array, "... n"], Float[Array, "... n n"]]:
+    """The rising eigenvalues and the eigenvectors of a symmetric matrix, with no derivative."""
+    one = in_turn(lambda M: tuple(jnp.linalg.eigh(M)))
+    return jnp.vectorize(one, signature="(n,n)->(n),(n,n)")(lax.stop_gradient(A))
+
+
+def cholesky_plus_identity(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The factor of `I + A` for a symmetric `A`, with no copy. For use inside `in_turn`."""
+    # LAPACK wants columns, and the transpose of a symmetric matrix is free.
+    return lax.linalg.cholesky(jnp.where(on_diagonal(len(A)), A + 1, A).T, symmetrize_input=False)
+
+
+def root(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """A lower triangular `L` with `L Lᵀ = covariance` to rounding, also where that is singular.
+
+    Rounding leaves a singular covariance slightly indefinite. The correlation matrix gets the
+    least diagonal, in powers of ten, that undoes this.
+    """
+    n, info = len(covariance), jnp.finfo(covariance.dtype)
+    std = jnp.sqrt(jnp.maximum(diagonal(covariance), info.tiny))
+    correlation = covariance / std / std[:, None]
+
+    def factor(matrix: Array, extra: Array) -> Array:
+        return cholesky(with_diagonal(matrix, 1 + extra))
+
+    def too_small(extra: Array) -> Array:
+        return jnp.isnan(factor(lax.stop_gradient(correlation), extra)[-1, -1]) & (extra < 0.1)
+
+    extra = lax.while_loop(too_small, lambda extra: 10 * extra, jnp.asarray(n**0.5 * info.eps))
+    return std[:, None] * factor(correlation, extra.astype(std.dtype))
