@@ -1,4 +1,4 @@
-"""Print benchmark tables as Markdown. JAX_PLATFORMS picks the device. Run nothing else meanwhile."""
+"""Print benchmark tables as Markdown. JAX_PLATFORMS picks the device."""
 
 import argparse
 import functools

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from ep_jax import arguments, trees
 from ep_jax.compilation import compiled
@@ -77,7 +77,9 @@ def fit(
 
 @compiled
 def _fit(
-    objective: Objective, optimizer: optax.GradientTransformation | None, max_steps: Int[Array, ""]
+    objective: Objective,
+    optimizer: optax.GradientTransformation | None,
+    max_steps: Int[ArrayLike, ""],
 ) -> tuple[list[Array], Result, Fit]:
     still = trees.frozen(objective)
     method = LBFGS(still.bounded()) if optimizer is None else OptaxMethod(optimizer, still.as_tree)

@@ -44,11 +44,9 @@ def main():
     probability = post.factor.predictive(latent).mean
     wrong = (probability > 0.5) != y_test
 
-    kernel = post.prior.kernel
+    lengthscale, variance = post.prior.kernel.lengthscale, post.prior.kernel.variance
     print(f"log evidence          {post.log_evidence:.3f}, after {post.fit.steps} steps")
-    print(
-        f"fitted parameters     lengthscale {kernel.lengthscale:.2f}, variance {kernel.variance:.1f}"
-    )
+    print(f"fitted parameters     lengthscale {lengthscale:.2f}, variance {variance:.1f}")
     print(f"held-out error        {wrong.mean():.1%} ({wrong.sum()} of {wrong.size})")
     print(
         f"held-out log density  {ep.factors.Probit(y_test).log_predictive(latent).mean():.3f} a row"

@@ -42,7 +42,7 @@ def _least_residual(product: Callable[[Vector], Vector], right: Vector) -> Vecto
     unit = right / jnp.where(size == 0, 1, size)
     norm, depth = jnp.linalg.norm(unit), min(_DEPTH, right.size + 1)
 
-    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         # `now` is −x over the residual. `basis` holds directions over their orthonormal products.
         now, basis, count = state
         basis = jnp.where(count % depth == 0, 0, basis)
@@ -62,7 +62,7 @@ def _least_residual(product: Callable[[Vector], Vector], right: Vector) -> Vecto
 
 
 def tangent_of(fn: Callable[[Any], T], primal: Any, tangent: Any) -> T:
-    """The derivative of `fn` along a `tangent` whose zeros may be `None`, with none in the result."""
+    """The derivative of `fn` along `tangent`, whose zeros may be `None`. The result's are not."""
     value, change = eqx.filter_jvp(fn, (primal,), (tangent,))
     return zeros_where_none(change, value)
 

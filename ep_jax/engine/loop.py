@@ -81,7 +81,7 @@ def iterate_to_fixed_point(
 
         if not uncounted:
             return step()
-        start = _typed(Move(sites, 1.0), dtype), state.schedule_state
+        start = _typed(Move(sites, jnp.ones((), dtype)), dtype), state.schedule_state
         return lax.cond(eqxi.unvmap_any(state.running & (state.sweeps < 0)), lambda: start, step)
 
     def sweep(state: _State) -> _State:
@@ -120,7 +120,7 @@ def iterate_to_fixed_point(
     first = _State(
         _Attempt(blank._replace(conditioned=at_prior), zero, no_faults, jnp.array(False)),
         _typed(schedule.init(problem, key, fresh), dtype),
-        record=_typed(Record(jnp.inf, 0.0, 0, 0.0), dtype),
+        record=Record(*_typed((jnp.inf, 0.0, 0, 0.0), dtype)),
         sweeps=zero - uncounted,
         strikes=zero,
         converged=jnp.array(False),
@@ -179,7 +179,7 @@ def _scan(sweep: Callable[[_State], _State], first: _State, most: int) -> tuple[
         records = trees.select(jnp.arange(width) == count, state.record, records)
         return state, records, count + 1
 
-    def step(state: _State, _: None) -> tuple[_State, Record]:
+    def step(state: _State, _: Any) -> tuple[_State, Record]:
         records = jax.tree.map(lambda x: jnp.zeros(width, x.dtype), state.record)
         state, records, _ = lax.while_loop(
             lambda carry: carry[0].running & (carry[2] < width),

@@ -52,7 +52,9 @@ class Distribution(Declared):
     covariance: eqx.AbstractVar[Array]
 
     def __mul__(self, site: Site) -> Self:
-        return self.times(site) if isinstance(site, self.site) else NotImplemented
+        if not isinstance(site, self.site):
+            return NotImplemented
+        return self.times(site)
 
     __rmul__ = __mul__
 
@@ -95,7 +97,7 @@ class Distribution(Declared):
     def times(self, site: Any) -> Self: ...
 
     @abc.abstractmethod
-    def over(self, other: Self) -> Site: ...
+    def over(self, other: Any) -> Site: ...
 
     @abc.abstractmethod
     def neutral(self) -> Site:

@@ -53,7 +53,7 @@ class LBFGS(Method):
         line, length = state, state.length
         before, after = matmul(now.gradient, line.direction), matmul(trial.gradient, line.direction)
         change = trial.value - now.value
-        # Where rounding hides the decrease, the slope shows it (Hager and Zhang's approximate test).
+        # Where rounding hides the decrease, the slope shows it (approximate Wolfe test).
         lower = (change <= 1e-4 * length * before) | (
             (change <= now.noise) & (after <= -0.8 * before)
         )

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine import progress
@@ -91,7 +91,7 @@ class _State(NamedTuple):
     running: Bool[Array, ""]
 
 
-def minimize(objective: Objective, method: Method, max_steps: Int[Array, ""]) -> Found:
+def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]) -> Found:
     """Search from the objective's start. Each run of EP begins at the current point's sites."""
     start, sites, bounded = objective.start(), objective.first_sites(), objective.bounded()
 

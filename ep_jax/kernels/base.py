@@ -116,7 +116,7 @@ class ScaledKernel(MatrixKernel):
 
     lengthscale: Float[Array, "*d"] = field("parameter", constraint=constraints.positive, rank=None)
     variance: Float[Array, ""] = field("parameter", constraint=constraints.positive)
-    dims: tuple[int, ...] | None = eqx.field(static=True)
+    dims: tuple[int, ...] | None = eqx.field(static=True, kw_only=True)
 
     def __init__(
         self, lengthscale: Numbers = 1.0, variance: Numbers = 1.0, *, dims: Dims = None

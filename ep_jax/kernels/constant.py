@@ -14,7 +14,7 @@ from ep_jax.linalg import with_diagonal
 
 class _VarianceOnly(MatrixKernel):
     variance: Float[Array, ""] = field("parameter", constraint=constraints.positive)
-    dims: tuple[int, ...] | None = eqx.field(static=True)
+    dims: tuple[int, ...] | None = eqx.field(static=True, kw_only=True)
 
     def __init__(self, variance: Numbers = 1.0, *, dims: Dims = None) -> None:
         self.variance = variance

@@ -96,7 +96,7 @@ class RationalQuadratic(Stationary):
         alpha: Numbers = 1.0,
         dims: Dims = None,
     ) -> None:
-        super().__init__(lengthscale, variance, dims=dims)
+        ScaledKernel.__init__(self, lengthscale, variance, dims=dims)
         self.alpha = alpha
 
     def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:

@@ -1,18 +1,20 @@
 """What the engine asks of a prior."""
 
 import abc
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
 from ep_jax.factors.base import Power
-from ep_jax.families import Distribution, Site
+from ep_jax.families import Distribution
 from ep_jax.fields import Declared
 from ep_jax.inputs import Numbers
 
+D = TypeVar("D", bound=Distribution)
 
-class Conditioned(eqx.Module):
+
+class Conditioned(eqx.Module, Generic[D]):
     """The prior times some sites, as the sites see it. NaN throughout if it is improper.
 
     Attributes:
@@ -24,8 +26,8 @@ class Conditioned(eqx.Module):
     """
 
     variable: Distribution
-    marginals: Distribution
-    cavities: Distribution
+    marginals: D
+    cavities: D
     log_share: Float[Array, ""]
     rounding: Float[Array, " n"]
 
@@ -85,11 +87,11 @@ class Structure(eqx.Module):
         """`q` in full."""
 
     @abc.abstractmethod
-    def evidence_tangent(self, tangent: Self, sites: Any, factorization: Any) -> Float[Array, ""]:
+    def evidence_tangent(self, tangent: Any, sites: Any, factorization: Any) -> Float[Array, ""]:
         """The derivative of `log ∫ prior × sites` along `tangent`, whose zeros may be `None`."""
 
     @abc.abstractmethod
-    def joint_gap(self, conditioned: Conditioned, change: Site) -> Float[Array, ""] | float:
+    def joint_gap(self, conditioned: Conditioned, change: Any) -> Float[Array, ""] | float:
         """What to add to each site's gap, where many small changes can sum to a large one."""
 
     @abc.abstractmethod

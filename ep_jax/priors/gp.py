@@ -125,11 +125,11 @@ def _in_chunks(fn: Callable[[Points], Normal], points: Points, most: int) -> Nor
 
 
 def _check_resolution(points: Points, kernel: Kernel) -> None:
-    """A kernel that is written on two points sees float32 inputs, which must not have run together."""
+    """A kernel on two points sees float32 inputs, which must not have run together."""
     if points.remainder is None or isinstance(X := concrete(points.X), Tracer):
         return
     for column, (narrow, lost) in enumerate(zip(X.T, concrete(points.remainder).T, strict=True)):
-        spacings = np.diff(np.unique(narrow.astype(np.float64) + lost))
+        spacings = np.diff(np.unique(narrow.astype(np.float64) + lost)).astype(float)
         if spacings.size and np.abs(lost).max() > 0.01 * np.median(spacings):
             raise ValueError(
                 f"GP: float32 cannot tell the values in column {column} of X apart, and the kernel "

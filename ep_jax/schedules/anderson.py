@@ -45,7 +45,7 @@ class _State(NamedTuple):
     share: Float[Array, ""]
     best: Site
     least: Float[Array, ""]
-    count: Int[Array, ""]
+    iterations: Int[Array, ""]
 
 
 def settle(
@@ -82,9 +82,9 @@ def settle(
 
         move = mixed[1] + share * mixed[2] - last.x
         x = last.x + move * (_REACH / jnp.maximum(jnp.abs(move / units).max(), _REACH))
-        better = (size < last.least) | (last.count == 0)
+        better = (size < last.least) | (last.iterations == 0)
         best, least = trees.select(better, (sites, size), (last.best, last.least))
-        return _State(x, table, differences, age, size, share, best, least, last.count + 1)
+        return _State(x, table, differences, age, size, share, best, least, last.iterations + 1)
 
     infinity = jnp.asarray(jnp.inf, start.dtype)
     first = _State(
@@ -96,8 +96,8 @@ def settle(
         share=jnp.ones_like(infinity),
         best=cavities.neutral(),
         least=infinity,
-        count=jnp.zeros((), jnp.int32),
+        iterations=jnp.zeros((), jnp.int32),
     )
     return lax.while_loop(
-        lambda s: (s.count < _MOST_ITERATIONS) & (s.size > goal), iterate, first
+        lambda s: (s.iterations < _MOST_ITERATIONS) & (s.size > goal), iterate, first
     ).best

@@ -36,8 +36,8 @@ class Sequential(Iterative):
 
     permutation: Float[Array, " n"] | None = field("data", rank=1)
     step_size: Float[Array, ""] = field("data", constraint=constraints.share)
-    order: str | None = eqx.field(static=True)
-    block: int = eqx.field(static=True)
+    order: str | None = eqx.field(static=True, kw_only=True)
+    block: int = eqx.field(static=True, kw_only=True)
 
     def __init__(self, order: Any = "forward", block: int = 1, step_size: Numbers = 1.0) -> None:
         order = "forward" if order is None else order

@@ -106,7 +106,7 @@ def _(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
 
 @influence.def_jvp
 def _(primals: Any, tangents: Any) -> tuple[Vector, Vector]:
-    (K, precision, known, slope), (dK, dT, _, d_slope) = primals, tangents
+    (K, precision, known, _), (dK, dT, _, d_slope) = primals, tangents
     G, R = _cavity_matrices(K, precision, known)
     cavity_mean, a = influence(*primals), weights(*primals)
     change = -a * _variance_tangent(G, R, dK, dT)
