@@ -1,6 +1,5 @@
 """From the arguments of a public call to what the compiled engine takes."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ep_jax.engine.solve import Options
 from ep_jax.engine.step import as_power
 from ep_jax.factors import Factor
 from ep_jax.families import Distribution, MultivariateNormal, Normal, Site
-from ep_jax.fields import checked
+from ep_jax.fields import checked, declarations
 from ep_jax.inputs import Numbers, cast, dtype_of
 from ep_jax.priors.base import Prior
 from ep_jax.priors.latent_gaussian import LatentGaussian
@@ -26,11 +25,12 @@ MAX_SWEEPS = 1000
 def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Factor, ...]]:
     """The prior and the factors in the prior's dtype. Every factor gets a mask, as an array."""
     factors = as_tuple(with_masks(factor))
-    if (
-        isinstance(prior, MultivariateNormal)
-        and factors[0].family is Normal
-        and not prior.batch_shape
-    ):
+    on_numbers = isinstance(prior, MultivariateNormal) and factors[0].family is Normal
+    if isinstance(prior, MultivariateNormal) and on_numbers and prior.mean.shape == (1,):
+        # The data of a vector with one entry were taken for a column.
+        factors = tuple(map(_as_vectors, factors))
+        on_numbers = factors[0].family is Normal
+    if isinstance(prior, MultivariateNormal) and on_numbers and not prior.batch_shape:
         # A factor on one number can only mean one site a coordinate.
         prior = trees.build(LatentGaussian, mean=prior.mean, covariance=prior.covariance)
     elif isinstance(prior, Distribution):
@@ -38,6 +38,11 @@ def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Fa
     elif not isinstance(prior, Prior):
         raise TypeError(f"prior must be a distribution or a prior such as ep.GP, but is {prior!r}")
     return cast((prior, factors), dtype_of(prior))
+
+
+def _as_vectors(factor: Factor) -> Factor:
+    free = [name for name in factor.per_site() if declarations(type(factor))[name].rank is None]
+    return trees.replace(factor, **{name: getattr(factor, name)[:, None] for name in free})
 
 
 def with_masks(factor: Factors) -> Factors:
@@ -52,9 +57,9 @@ def with_masks(factor: Factors) -> Factors:
 
 
 def count(value: Any, name: str) -> int:
-    if operator.index(value) < 1:
-        raise ValueError(f"{name} must be at least 1, but is {value}")
-    return operator.index(value)
+    if not (value >= 1 and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number and at least 1, but is {value}")
+    return int(value)
 
 
 def options(
@@ -71,6 +76,8 @@ def options(
         raise TypeError(f"schedule must be an instance from ep.schedules, but is {schedule!r}")
     if tol is not None:
         tol = checked(tol, "tol", constraints.between(0.0, np.inf))
+        if np.ndim(tol):
+            raise ValueError(f"tol must be one number, but has shape {np.shape(tol)}")
     schedule, init, tol = cast((schedule or _DEFAULT, sites(init, "init"), tol), dtype)
     power = as_power(power, dtype)
     return Options(schedule, power, init, tol, count(max_sweeps, "max_sweeps"), bool(progress), key)

@@ -17,7 +17,8 @@ _EXPLANATIONS = {
     Code.IMPROPER: (
         "the updates make q or the cavity of {site} improper",
         "use ep.schedules.Sequential(step_size=0.3) or a power below 1, and check that the kernel "
-        "is positive semidefinite and that the data do not conflict with the model",
+        "is positive semidefinite, that the mean is finite, and that the data "
+        "do not conflict with the model",
     ),
     Code.NOT_FINITE: (
         "the tilted moments of {site} are not finite",
@@ -34,7 +35,8 @@ _EXPLANATIONS = {
         "correct that argument",
     ),
     Code.FIT_NOT_CONVERGED: (
-        "the optimiser stopped after {detail}",
+        "the optimiser stopped after {fit.steps} steps with the objective at {fit.objective:.6g} "
+        "and a gradient of {fit.gradient:.2g}. EP failed at {fit.failures} of the points it tried",
         "raise max_steps, start elsewhere, or hold a parameter that runs away with fixed= or "
         "log_prior=",
     ),
@@ -49,11 +51,10 @@ class InferenceError(RuntimeError):
         self.posterior = posterior
 
 
-def explain(code: Code, dtype: np.dtype, **facts: Any) -> str:
+def explain(code: Code, dtype: np.dtype, fit: Any, **facts: Any) -> str:
     reason, advice = _EXPLANATIONS[code]
     if dtype == np.float32:
-        first = code == Code.UNRESOLVED
+        first = code == Code.UNRESOLVED or (code == Code.FIT_NOT_CONVERGED and fit.failures > 0)
         advice = f"{_ENABLE_X64}; or {advice}" if first else f"{advice}; or {_ENABLE_X64}"
-    return (
-        f"EP failed ({code.label}): {reason.format(dtype=dtype, **facts)}. What to try: {advice}."
-    )
+    reason = reason.format(dtype=dtype, fit=fit, **facts)
+    return f"EP failed ({code.label}): {reason}. What to try: {advice}."

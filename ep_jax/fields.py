@@ -83,6 +83,9 @@ class Declared(eqx.Module):
     __getattribute__ = object.__getattribute__
 
     def __check_init__(self) -> None:
+        for f in dataclasses.fields(self):
+            if "ep_jax" in f.metadata and f.default is not None and getattr(self, f.name) is None:
+                raise ValueError(f"{type(self).__name__}: {f.name} must be numbers, but is None")
         for name, value in self.arrays().items():
             object.__setattr__(self, name, as_floats(value, f"{type(self).__name__}: {name}"))
         for name, value in self.reshaped().items():

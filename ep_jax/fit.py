@@ -23,6 +23,7 @@ from ep_jax.fitting.search import minimize
 from ep_jax.inputs import Numbers, cast, dtype_of
 from ep_jax.posterior import Fit, Posterior, conclude
 from ep_jax.priors.base import Prior
+from ep_jax.snapshot import Snapshot
 
 
 def fit(
@@ -68,7 +69,8 @@ def fit(
     given, model = (prior, factor), cast((prior, arguments.with_masks(factor)), dtype)
 
     learned = tuple(parameters.learned(model, fixed).items())
-    objective = Objective(model, options, log_prior, learned)
+    penalty = None if log_prior is None else Snapshot(log_prior, *model)
+    objective = Objective(model, options, penalty, learned)
     values, result, record = _fit(objective, optimizer, np.int32(min(max_steps, 2**31 - 1)))
     places = tuple(parameters.learned(given, fixed))
     fitted = trees.put(given, dict(zip(places, values, strict=True)))
@@ -83,7 +85,7 @@ def _fit(
 ) -> tuple[list[Array], Result, Fit]:
     still = trees.frozen(objective)
     method = LBFGS(still.bounded()) if optimizer is None else OptaxMethod(optimizer, still.as_tree)
-    point, result, steps, evaluations, converged = minimize(still, method, max_steps)
+    point, result, steps, evaluations, failures, converged = minimize(still, method, max_steps)
 
     status = result.status
     code = jnp.where(status.ok & ~converged, Code.FIT_NOT_CONVERGED, status.code)
@@ -91,5 +93,6 @@ def _fit(
     x = at_minimum(objective, point.x, result)
     result = objective.result(x, result)
     value = result.log_evidence + objective.log_prior_at(x)
-    record = Fit(steps, evaluations, converged, value, jnp.abs(point.gradient).max(initial=0))
+    slope = jnp.abs(point.gradient).max(initial=0)
+    record = Fit(steps, evaluations, failures, converged, value, slope)
     return list(objective.values(x).values()), result, record

@@ -83,6 +83,10 @@ def dtype_of(tree: Any) -> np.dtype:
     return jnp.result_type(float, *filter(eqx.is_inexact_array, jax.tree.leaves(tree)))
 
 
+# Under an eager `grad`, a jitted function's derivative is cached and a bare operation's is not.
+_convert = jax.jit(jax.lax.convert_element_type, static_argnums=1, inline=True)
+
+
 def cast(tree: T, dtype: np.dtype) -> T:
     """Give every float leaf one strong dtype, so that `jit` sees one signature for all values."""
 
@@ -92,7 +96,7 @@ def cast(tree: T, dtype: np.dtype) -> T:
         if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
             return leaf
         if isinstance(leaf, Tracer):
-            return jax.lax.convert_element_type(leaf, dtype)
+            return _convert(leaf, dtype)
         return np.asarray(leaf, dtype)
 
     return jax.tree.map(cast_leaf, tree)

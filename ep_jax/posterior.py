@@ -34,6 +34,7 @@ class Fit(NamedTuple):
     Attributes:
         steps: how many steps it took.
         evaluations: how many runs of EP that needed.
+        failures: how many of those failed, and so shortened a step.
         converged: whether it ended at a maximum or on a plateau.
         objective: the log evidence plus the log prior, at the end.
         gradient: the objective's largest derivative in a free parameter, at the end.
@@ -41,6 +42,7 @@ class Fit(NamedTuple):
 
     steps: Int[Array, ""]
     evaluations: Int[Array, ""]
+    failures: Int[Array, ""]
     converged: Bool[Array, ""]
     objective: Float[Array, ""]
     gradient: Float[Array, ""]
@@ -97,8 +99,8 @@ class Posterior(eqx.Module):
 
     @property
     def sites(self) -> Any:
-        """One site a row. After a failure they are the last valid ones, to continue from."""
-        return self._result.moments.sites
+        """One site a row. They can be the `init` of another run."""
+        return self._shown(self._result.moments.sites)
 
     @property
     def marginals(self) -> Any:
@@ -143,7 +145,11 @@ class Posterior(eqx.Module):
 
     def sample(self, key: PRNGKeyArray, n: int, at: Numbers = None) -> Float[Array, "n ..."]:
         """`n` joint draws from `q`, or of the latent function at the inputs `at`."""
-        return _sample(self.q if at is None else self.predict(at, full_covariance=True), key, n)
+        return _sample(
+            self.q if at is None else self.predict(at, full_covariance=True),
+            key,
+            arguments.count(n, "n"),
+        )
 
     def check(self) -> None:
         """Raise `InferenceError` if the run, or any in the batch, failed. Call it outside `jit`."""
@@ -203,14 +209,12 @@ class Posterior(eqx.Module):
         name = type(factors[owner]).__name__
         where = name if len(factors) == 1 else f"row {row} of factor {owner}, {name}"
         detail = "power, init or the schedule's settings"
-        if self.fit is not None and code == Code.FIT_NOT_CONVERGED:
-            detail = f"{self.fit.steps} steps, with a gradient of {self.fit.gradient:.2g} left"
         try:
             validate((prior, factors))
         except ValueError as error:
             detail = str(error)
         facts = {"site": f"site {site} ({where})", "gap": self.history.gap[-1], "detail": detail}
-        return explain(code, dtype_of(prior), sweeps=self.sweeps, **facts)
+        return explain(code, dtype_of(prior), self.fit, sweeps=self.sweeps, **facts)
 
 
 def conclude(
@@ -236,7 +240,7 @@ def conclude(
     if isinstance(code, Tracer) or code <= Code.COMPLETED:
         return post
     if code == Code.INVALID_INPUT:
-        validate((prior, factor, options))
+        validate((prior, factor, options, arguments.model(prior, factor)))
     if throw or code == Code.INVALID_INPUT:
         post.check()
     return post

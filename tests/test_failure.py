@@ -42,7 +42,13 @@ def test_eager_grad_raises_too():
 def test_under_jit_a_failure_is_nan_until_checked():
     post = jax.jit(cut_short)(50.0)
     shown = post.mean, post.variance, post.log_evidence, post.covariance, post.loo()
-    shown += post.predict(X), post.marginals, post.cavities, post.sample(jax.random.key(0), 2)
+    shown += (
+        post.predict(X),
+        post.marginals,
+        post.cavities,
+        post.sites,
+        post.sample(jax.random.key(0), 2),
+    )
     shown += (post.factor.predictive(post.predict(X)).mean,)
     assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(shown))
     with pytest.raises(ep.InferenceError, match="not converged"):
@@ -127,7 +133,7 @@ def test_the_error_names_the_factor_in_a_tuple(float32):
 def test_a_kernel_that_is_no_covariance_fails():
     class Indefinite(ep.kernels.Kernel):
         def evaluate(self, x1, x2):
-            return 1 + jnp.sum((x1 - x2) ** 2)
+            return 1.0 * (jnp.abs(x1[0] - x2[0]) < 1.5)
 
-    with pytest.raises(ep.InferenceError):
-        ep.infer(ep.GP(Indefinite(), X), Gaussian(1.0 * Y, variance=0.1))
+    with pytest.raises(ep.InferenceError, match="semidefinite"):
+        ep.infer(ep.GP(Indefinite(), np.arange(24)), Probit(Y))

@@ -51,6 +51,13 @@ def test_optax_optimisers_find_it_too(optimizer, dtype):
     )
 
 
+@pytest.mark.parametrize(("unit", "scale"), [(1, 1e-3), (1, 1e5), (1e4, 1), (300, 0.02)])
+def test_default_starts_work_for_data_on_any_scale(unit, scale, dtype):
+    post = ep.fit(ep.GP(RBF(), unit * T), Gaussian(scale * VALUES))
+    found = parameters(post) / np.array([unit, scale**2, scale**2])
+    assert_allclose(found, exact_optimum()[0], rtol=1e-4 if dtype == np.float64 else 5e-3)
+
+
 @pytest.mark.parametrize("schedule", [ep.schedules.ADF, ep.schedules.Sequential])
 def test_other_schedules_find_it_too(schedule):
     assert_allclose(

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles import labelled, rbf
 from scipy import stats
+from sklearn.datasets import load_iris
 
 import ep_jax as ep
 from ep_jax.factors import Gaussian, Interval, Probit, Step
@@ -167,6 +168,32 @@ def test_init_resumes_without_keeping_stale_sites():
     assert ep.infer(prior, Probit(Y), init=post.sites).sweeps == 0
     exact = oracles.textbook_ep(K, oracles.label_moments(~Y), mean=0.3)
     assert_same(ep.infer(prior, Probit(~Y), init=post.sites), exact, 1e-5)
+
+
+def test_a_warm_start_that_stalls_is_dropped():
+    inputs, species = load_iris(return_X_y=True)
+
+    def run(lengthscale, flip, init=None):
+        return ep.infer(ep.GP(RBF(lengthscale), inputs), Step(species == 2, flip=flip), init=init)
+
+    warm = run(3.87, 0.0099, init=run(3.79, 0.0104).sites)
+    assert_allclose(warm.log_evidence, run(3.87, 0.0099).log_evidence, atol=1e-8)
+
+
+def test_float32_converges_where_the_tilted_moments_round_most(float32):
+    K, lower = np.array([[1, 0.1], [0.1, 1]]), np.linspace(1.8, 2.7, 46)
+    prior = ep.LatentGaussian(0.0, covariance=K)
+    post = jax.vmap(lambda a: ep.infer(prior, Interval(a, a + 1)))(lower)
+    exact = [
+        oracles.textbook_ep(K, oracles.interval_moments([a, a], [a + 1] * 2)) for a in lower[::9]
+    ]
+    assert post.converged.all()
+    assert_allclose(post.mean[::9], [own.mean for own in exact], atol=1e-4)
+
+
+def test_a_vector_with_one_entry():
+    post = ep.infer(ep.MultivariateNormal([0], covariance=[[1]]), Gaussian([[1], [2], [5]]))
+    assert_allclose([post.mean, post.variance], [[2], [0.25]])
 
 
 def test_history_records_each_sweep():

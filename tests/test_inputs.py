@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -43,6 +44,35 @@ def test_datetimes_count_in_days(dtype):
         assert_allclose(post.predict(held).mean, exact.mean, atol=1e-5)
 
 
+def test_unix_times_are_never_silently_rounded(float32):
+    seconds = np.arange(10) * 10.0
+    with pytest.raises(ValueError, match="64-bit"):
+        ep.GP(RBF(), 1.7e9 + seconds, mean=lambda x: x[0] - 1.7e9)
+    moved = eqx.tree_at(lambda p: p.X, ep.GP(RBF(2), 1.7e9 + seconds), jax.numpy.asarray(X[:, :1]))
+    assert_allclose(ep.infer(moved, Probit(Y)).log_evidence, evidence(X[:, :1]), rtol=1e-6)
+
+
+def test_a_function_is_read_as_it_is_now(compilations):
+    slope, offsets = 1.0, np.zeros(2)
+
+    def mean(x):
+        return slope * x[0] + offsets @ x
+
+    def run():
+        return ep.infer(ep.GP(RBF(), X, mean=mean), Gaussian(1.0 * Y)).log_evidence
+
+    def exact():
+        return regression(rbf(X, X, 1, 1), Y, 1.0, slope * X[:, 0] + X @ offsets).log_evidence
+
+    assert_allclose(run(), exact())
+    slope = -3.0
+    assert_allclose(run(), exact())
+    compilations.clear()
+    offsets[1] = 0.5
+    assert_allclose(run(), exact())
+    assert not compilations
+
+
 def test_the_dtype_follows_the_priors_arrays():
     post = ep.infer(ep.GP(RBF(2.0), X.astype(np.float32)), Gaussian(1.0 * Y, variance=np.ones(10)))
     assert post.mean.dtype == post.log_evidence.dtype == post.predict(X).mean.dtype == np.float32
@@ -61,6 +91,16 @@ def test_the_dtype_follows_the_priors_arrays():
         (lambda: evidence(power=1.5), "power must"),
         (lambda: evidence(max_sweeps=0), "max_sweeps must"),
         (lambda: evidence(init=ep.Normal.site(np.ones(3), np.ones(3))), "init must"),
+        (lambda: evidence(tol=[1e-3, 1e-3]), "tol must"),
+        (lambda: Interval(0.0, None), "upper must.*None"),
+        (lambda: ep.cavity(ep.Normal(0, variance=1), ep.Normal.site(), -3), "power must"),
+        (lambda: Interval([0, 1], 2).predictive(ep.Normal([0, 0], variance=1)), "lower="),
+        (
+            lambda: ep.infer(
+                ep.MultivariateNormal([0, 0], covariance=np.ones((2, 2))), Gaussian(X)
+            ),
+            "singular",
+        ),
         (lambda: Probit([0, 1, 2]), "y must.*row 2"),
         (lambda: Probit([1, np.nan]), "y must.*row 1"),
         (lambda: Probit([0, 1, 0, -1]), "mix of -1 and 0.*row 3"),

@@ -35,6 +35,12 @@ def test_kernels_agree_with_scikit_learn(name, dtype):
     assert_allclose(ours()(X, Z), theirs(X, Z), rtol=tol, atol=tol)
 
 
+@pytest.mark.parametrize("kind", [kernels.Constant, kernels.White])
+def test_kernels_without_a_lengthscale_take_the_common_arguments(kind):
+    for kernel in kind(2), kind(9, 2), kind(9, variance=2), kind(lengthscale=9, variance=2):
+        assert_allclose(kernel([0.0]), 2)
+
+
 def test_periodic_on_one_column():
     theirs = 2 * sk.ExpSineSquared(0.8, 1.3)
     assert_allclose(

@@ -80,7 +80,7 @@ def _(primals: Any, tangents: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
         )
 
     def factors_share(likelihood: Likelihood) -> Array:
-        log_normalizers = likelihood.tilt(moments.cavities).log_normalizer
+        log_normalizers = likelihood.propose(moments.cavities)[0].log_normalizer
         return sites_share(log_normalizers, moments.marginals, moments.cavities, likelihood.power)
 
     if jax.tree.leaves(tangent.likelihood):

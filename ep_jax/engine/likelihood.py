@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from ep_jax import trees
-from ep_jax.factors.base import Factor, Power, Tilted, is_one, tilt_sites
-from ep_jax.families import Distribution
+from ep_jax.engine.step import propose
+from ep_jax.factors.base import Factor, Power, Tilted, is_one
+from ep_jax.families import Distribution, Site
 
 Factors = Factor | tuple[Factor, ...]
 
@@ -27,15 +28,18 @@ def site_counts(factors: tuple[Factor, ...], total: int | None) -> list[int]:
     unsized = total if total is not None and len(factors) == 1 else 1
     counts = [unsized if factor.size is None else factor.size for factor in factors]
     if total is not None and sum(counts) != total:
-        data = " and ".join(
-            f"{type(factor).__name__}'s {next(iter(factor.per_site().keys() - {'mask'}), 'mask')} "
-            f"has {count} rows"
-            for factor, count in zip(factors, counts, strict=True)
-        )
+        data = " and ".join(map(_rows_of, factors))
         raise ValueError(f"The prior has {total} sites, one a row, but {data}")
     if sum(counts) == 0:
         raise ValueError("There are no rows of data")
     return counts
+
+
+def _rows_of(factor: Factor) -> str:
+    name, fields = type(factor).__name__, [field for field in factor.per_site() if field != "mask"]
+    if not fields:
+        return f"{name}, whose fields are all shared, counts for {factor.size or 1}"
+    return f"{name}'s {fields[0]} has {factor.size} rows"
 
 
 class Likelihood(eqx.Module):
@@ -72,29 +76,26 @@ class Likelihood(eqx.Module):
             ]
         )
 
-    def power_at(self, indices: Int[Array, " k"]) -> Power:
-        return self.power if is_one(self.power) else trees.take(self.power, indices)
-
-    def tilt(self, cavities: Distribution) -> Tilted:
-        """Every site's tilted moments."""
+    def propose(self, cavities: Distribution) -> tuple[Tilted, Site]:
+        """Every site's tilted moments, and the site that they propose."""
         parts = []
         for factor, start, stop in self._spans():
             own, power = jax.tree.map(
                 lambda x, rows=slice(start, stop): x if is_one(x) else x[rows],
                 (cavities, self.power),
             )
-            parts.append(tilt_sites(factor, own, power))
+            parts.append(propose(factor, own, power))
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
 
-    def tilt_at(self, indices: Int[Array, " k"], cavities: Distribution) -> Tilted:
-        """The tilted moments of the sites `indices`, whose `cavities` are given."""
-        tilted = None
+    def propose_at(self, indices: Int[Array, " k"], cavities: Distribution) -> tuple[Tilted, Site]:
+        """The same for the sites `indices`, whose `cavities` are given."""
+        power = self.power if is_one(self.power) else trees.take(self.power, indices)
+        chosen = None
         for factor, start, _ in self._spans():
-            own = factor.take(jnp.maximum(indices - start, 0))
-            part = tilt_sites(own, cavities, self.power_at(indices))
-            tilted = part if tilted is None else trees.select(indices >= start, part, tilted)
-        assert tilted is not None
-        return tilted
+            part = propose(factor.take(jnp.maximum(indices - start, 0)), cavities, power)
+            chosen = part if chosen is None else trees.select(indices >= start, part, chosen)
+        assert chosen is not None
+        return chosen
 
     def _spans(self) -> list[tuple[Factor, int, int]]:
         edges = itertools.pairwise(itertools.accumulate(self.counts, initial=0))

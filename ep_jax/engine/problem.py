@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 
 from ep_jax import trees
 from ep_jax.engine.likelihood import Likelihood
-from ep_jax.engine.step import divide
 from ep_jax.factors.base import Factor, Power
 from ep_jax.families import Distribution, Site
 from ep_jax.priors.base import Conditioned, Prior, Structure
@@ -62,8 +61,7 @@ class Problem(eqx.Module):
     def evaluate_with(self, sites: Site, factorization: Any) -> Iterate:
         power = self.likelihood.power
         conditioned = self.structure.condition(sites, power, factorization)
-        tilted = self.likelihood.tilt(conditioned.cavities)
-        proposals = divide(tilted, conditioned.cavities, power)
+        tilted, proposals = self.likelihood.propose(conditioned.cavities)
         return Iterate(sites, factorization, conditioned, tilted.log_normalizer, proposals)
 
     def gaps(self, iterate: Iterate) -> Float[Array, " n"]:

@@ -24,4 +24,6 @@ def default_tolerance(dtype: jnp.dtype) -> float:
 def noise(iterate: Iterate) -> Float[Array, " n"]:
     """A bound on the gap that rounding alone can keep up at each site."""
     now = iterate.conditioned
-    return jnp.minimum(8 * (now.rounding + now.marginals.rounding()), 4 * LIMIT)
+    # A factor's own formulas may lose up to three digits.
+    tilting = 1000 * jnp.finfo(now.rounding.dtype).eps
+    return jnp.minimum(8 * (now.rounding + now.marginals.rounding()) + tilting, 4 * LIMIT)

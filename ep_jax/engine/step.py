@@ -17,13 +17,13 @@ from ep_jax.inputs import Numbers, cast, dtype_of
 T = TypeVar("T")
 
 
-def cavity(marginal: Distribution, site: Site, power: ArrayLike = 1.0) -> Distribution:
+def cavity(marginal: Distribution, site: Site, power: Numbers = 1.0) -> Distribution:
     """The marginal without `site^power`.
 
     >>> print(f"{ep.cavity(ep.Normal(1.8, variance=0.8), ep.Normal.site(1.0, 2.0)).variance:.1f}")
     4.0
     """
-    return marginal / site**power
+    return marginal / site ** as_power(power, dtype_of(marginal))
 
 
 def tilt(factor: Factor, cavity: Distribution, power: Numbers = 1.0) -> Tilted:
@@ -36,7 +36,7 @@ def tilt(factor: Factor, cavity: Distribution, power: Numbers = 1.0) -> Tilted:
     0.5 0.7979
     """
     dtype = dtype_of(cavity)
-    return _tilt(*cast((factor, cavity), dtype), as_power(power, dtype))
+    return _tilt(*cast((_single(factor), cavity), dtype), as_power(power, dtype))
 
 
 def project(tilted: Tilted) -> Distribution:
@@ -44,12 +44,16 @@ def project(tilted: Tilted) -> Distribution:
     return tilted.matched
 
 
-def divide(matched: Distribution | Tilted, cavity: Distribution, power: ArrayLike = 1.0) -> Site:
+def divide(matched: Distribution | Tilted, cavity: Distribution, power: Numbers = 1.0) -> Site:
     """The site whose `power` takes the cavity to `matched`.
 
     Given the `Tilted` itself, it uses the factor's own formula for the quotient, which keeps the
     digits of a site that is far weaker than its cavity.
     """
+    return _divide(matched, cavity, as_power(power, dtype_of(cavity)))
+
+
+def _divide(matched: Distribution | Tilted, cavity: Distribution, power: Power) -> Site:
     if not isinstance(matched, Tilted):
         return (matched / cavity) ** (1 / power)
     ratio = project(matched) / cavity if matched.ratio is None else matched.ratio
@@ -61,13 +65,17 @@ def damp(site: Site, proposal: Site, step_size: ArrayLike) -> Site:
     return site ** (1 - step_size) * proposal**step_size
 
 
+def propose(factor: Factor, cavity: Distribution, power: Power) -> tuple[Tilted, Site]:
+    """Put the true factor in the site's place, match moments, and divide the cavity out again."""
+    tilted = tilt_sites(factor, cavity, power)
+    return tilted, _divide(tilted, cavity, power)
+
+
 def refine(
     factor: Factor, cavity: Distribution, site: Site, *, power: Power, step_size: ArrayLike
 ) -> Site:
-    """Put the true factor in the site's place, match moments, and divide the cavity out again."""
-    tilted = tilt_sites(factor, cavity, power)
-    proposal = divide(tilted, cavity, power)
-    return damp(site, proposal, step_size)
+    """The step from a cavity. Sweeps call its two halves, to judge the gap in between."""
+    return damp(site, propose(factor, cavity, power)[1], step_size)
 
 
 def update(
@@ -88,7 +96,15 @@ def update(
     """
     dtype = dtype_of(marginal)
     step_size = checked(step_size, "step_size", constraints.between(0.0, 1.0))
-    return _update(*cast((factor, marginal, site, step_size), dtype), as_power(power, dtype))
+    return _update(
+        *cast((_single(factor), marginal, site, step_size), dtype), as_power(power, dtype)
+    )
+
+
+def _single(factor: Factor) -> Factor:
+    if not isinstance(factor, Factor):
+        raise TypeError(f"factor must be one factor, but is a {type(factor).__name__}")
+    return factor
 
 
 def as_power(power: Numbers, dtype: np.dtype) -> Power:
@@ -107,7 +123,7 @@ def _tilt(factor: Factor, cavity: Distribution, power: Power) -> Tilted:
 def _update(
     factor: Factor, marginal: Distribution, site: Site, step_size: Array, power: Power
 ) -> Site:
-    rest = cavity(marginal, site, power)
+    rest = marginal / site**power
     new = refine(factor.cleaned(), rest, site, power=power, step_size=step_size)
     return _if_meaningful(new, rest * new, factor, rest)
 

@@ -91,6 +91,8 @@ class Factor(Declared):
 
     def log_predictive(self, latent: Distribution) -> Float[Array, "*batch"]:
         """The log density of each row's data under `latent`, and zero where it is masked."""
+        if self.size is not None and self.size > 1 and latent.batch_shape == (self.size, 1):
+            latent = jax.tree.map(lambda x: x[:, 0], latent.broadcast(latent.batch_shape))
         return _log_predictive(*cast((self, latent), dtype_of(latent)))
 
     def for_new_rows(self, latent: Distribution, names: list[str], **per_row: Numbers) -> list[Any]:
@@ -99,7 +101,7 @@ class Factor(Declared):
         for name in per_row.keys() - set(names):
             raise TypeError(f"{owner} takes no keyword {name!r}")
         for name in set(names) - per_row.keys():
-            if name in self.per_site() and declarations(type(self))[name].kind == "parameter":
+            if name in self.per_site():
                 raise ValueError(f"{owner} needs {name}= for the new rows, as it varies by site")
         declared = declarations(type(self))
         unused = {
@@ -188,6 +190,11 @@ def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
     def one_site(rows: dict[str, Array], cavity: Distribution, exponent: Array | None) -> Tilted:
         own = trees.replace(factor, **rows)
         tilted = own.tilt(cavity, 1.0 if exponent is None else exponent)
+        if jnp.ndim(tilted.log_normalizer):
+            raise ValueError(
+                f"{type(factor).__name__}.tilt must give one site's moments. Declare each field "
+                "that has one value a site with ep.field."
+            )
         if tilted.ratio is None:
             tilted = trees.replace(tilted, ratio=tilted.matched / cavity)
         if own.mask is None:

@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ep_jax import trees
+from ep_jax import constraints, trees
 from ep_jax.families.base import sample_shape
-from ep_jax.inputs import Numbers, as_floats
+from ep_jax.fields import checked
+from ep_jax.inputs import Numbers
 
 
 class Bernoulli(eqx.Module):
@@ -23,7 +24,8 @@ class Bernoulli(eqx.Module):
         return self.mean * (1 - self.mean)
 
     def quantile(self, probability: Numbers) -> Float[Array, "*batch"]:
-        return self._outcome(as_floats(probability, "probability") > 1 - self.mean)
+        level = checked(probability, "probability", constraints.between(0.0, 1.0))
+        return self._outcome(level > 1 - self.mean)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Array:
         full_shape = sample_shape(shape) + self.mean.shape

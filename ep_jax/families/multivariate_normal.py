@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ep_jax import linalg, solvers
 from ep_jax.families.base import Distribution, Site, sample_shape
+from ep_jax.families.normal import normal
 from ep_jax.fields import Rule, field
 from ep_jax.inputs import Numbers, as_floats, dtype_of
 from ep_jax.linalg import matmul, matvec
@@ -112,6 +113,10 @@ class MultivariateNormal(Distribution):
         z = solvers.solve_lower(L, (as_floats(x, "x") - self.mean)[..., None])[..., 0]
         log_scale = jnp.log(math.sqrt(2 * math.pi) * linalg.diagonal(L))
         return -jnp.sum(z**2 / 2 + log_scale, axis=-1)
+
+    def quantile(self, probability: Numbers) -> Float[Array, "*batch d"]:
+        """Of each coordinate by itself."""
+        return normal(self.mean, self.variance).quantile(probability)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Array:
         full_shape = sample_shape(shape) + self.batch_shape + self.mean.shape[-1:]

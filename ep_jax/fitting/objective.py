@@ -36,12 +36,15 @@ class Objective(eqx.Module):
 
     def start(self) -> Vector:
         """Zero stands in for a value on a boundary, which is held."""
-        free = self._flat(lambda value, constraint: constraint.unconstrain(value))
+        given = jax.tree.leaves(self.model)
+        free = self.flat([c.unconstrain(given[place]) for place, c in self.learned])
         return jnp.where(jnp.isfinite(free), free, 0)
 
     def bounded(self) -> Bool[Array, " p"]:
         """Which entries pass through a constraint. One unit of those is a large change."""
-        return self._flat(lambda value, c: jnp.full_like(value, c is not constraints.real)) != 0
+        given = jax.tree.leaves(self.model)
+        flags = [jnp.full_like(given[i], c is not constraints.real) for i, c in self.learned]
+        return self.flat(flags) != 0
 
     def as_tree(self, x: Vector) -> tuple[Any, Any]:
         """`x` in the shape of the model, with `None` for every leaf that is held."""
@@ -57,11 +60,11 @@ class Objective(eqx.Module):
         return values
 
     def first_sites(self) -> Site:
-        return self._problem(self.start())[0].given_sites(self.options.init, "init")
+        return self.problem(self.start())[0].given_sites(self.options.init, "init")
 
     def __call__(self, x: Vector, sites: Site) -> tuple[Float[Array, ""], Result]:
         """Run EP from `sites`. The value has its gradient, and is NaN if the run fails."""
-        problem, valid = self._problem(x)
+        problem, valid = self.problem(x)
         options = self.options._replace(progress=False)
         if isinstance(options.schedule, OnePass):
             result = run(problem, options, valid)
@@ -73,7 +76,7 @@ class Objective(eqx.Module):
 
     def result(self, x: Vector, found: Result) -> Result:
         """`found`, which is the run at `x`, with all its derivatives."""
-        problem, valid = self._problem(x)
+        problem, valid = self.problem(x)
         if isinstance(self.options.schedule, OnePass):
             found = run(problem, self.options, valid)._replace(status=found.status)
         return differentiable(problem, self.options, found)
@@ -83,14 +86,13 @@ class Objective(eqx.Module):
             return 0.0
         return jnp.sum(self.log_prior(*trees.put(self.model, self.values(x)))).astype(x.dtype)
 
-    def _problem(self, x: Vector) -> tuple[Problem, Bool[Array, ""]]:
+    def problem(self, x: Vector) -> tuple[Problem, Bool[Array, ""]]:
         model = arguments.model(*trees.put(self.model, self.values(x)))
         return Problem(*model, self.options.power), all_valid(*model, self.options)
 
-    def _flat(self, fn: Callable[[Array, Constraint], Array]) -> Vector:
-        given = jax.tree.leaves(self.model)
-        flat = ravel_pytree([fn(given[place], constraint) for place, constraint in self.learned])[0]
-        return flat.astype(dtype_of(self.model))
+    def flat(self, parts: list[Array]) -> Vector:
+        """One array for each learned leaf, as a vector."""
+        return ravel_pytree(parts)[0].astype(dtype_of(self.model))
 
     def _split(self, x: Vector) -> dict[int, Array]:
         given = jax.tree.leaves(self.model)

@@ -54,7 +54,7 @@ def _named(fixed: Callable[..., Any], model: Any) -> set[int]:
     try:
         places = jax.tree.leaves(fixed(*stand_in))
     except TypeError as error:
-        raise TypeError(f"{advice}. It cannot hold part of an array: {error}") from None
+        raise TypeError(f"{advice}, and only whole arrays: {error}") from None
     if not all(isinstance(place, _Place) for place in places):
         raise TypeError(advice)
     return {place.index for place in places}

@@ -15,6 +15,7 @@ from ep_jax.engine import progress
 from ep_jax.engine.solve import Result
 from ep_jax.families import Site
 from ep_jax.fitting.objective import Objective, Vector
+from ep_jax.fitting.rescaling import rescaled
 
 # Bytes in a float: the gradient at which the search ends.
 _FLAT = {4: 2e-3, 8: 5e-5}
@@ -77,6 +78,7 @@ class Found(NamedTuple):
     result: Result
     steps: Int[Array, ""]
     evaluations: Int[Array, ""]
+    failures: Int[Array, ""]
     converged: Bool[Array, ""]
 
 
@@ -92,17 +94,33 @@ class _State(NamedTuple):
 
 
 def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]) -> Found:
-    """Search from the objective's start. Each run of EP begins at the current point's sites."""
+    """Search from the objective's start, or from a rescaled one if that is better.
+
+    Each run of EP begins at the current point's sites.
+    """
     start, sites, bounded = objective.start(), objective.first_sites(), objective.bounded()
+    second_start = rescaled(objective, start)
+    two_starts = (jnp.abs(second_start - start) > 0).any()
+    zero, infinity = jnp.zeros((), jnp.int32), jnp.asarray(jnp.inf, start.dtype)
+
+    def nowhere(x: Vector) -> Point:
+        return Point(x, infinity, jnp.zeros_like(x))
 
     def advance(state: _State) -> _State:
         last = state.found
-        (value, result), gradient = jax.value_and_grad(objective, has_aux=True)(
-            state.trial, state.sites
-        )
-        trial, first = Point(state.trial, value, gradient), last.evaluations == 0
+        evaluate = jax.value_and_grad(objective, has_aux=True)
+        (value, result), gradient = evaluate(state.trial, state.sites)
+        trial, failed = Point(state.trial, value, gradient), ~result.status.ok
+
+        # The method hears nothing until both starts are known, and then gets the better one.
+        first, waiting = last.evaluations <= two_starts, last.evaluations < two_starts
+        worse = first & last.point.usable & ~(trial.value < last.point.value)
+        trial, result = trees.select(worse, last[:2], (trial, result))
         decision, method_state = method.decide(
-            last.point, trial, state.method_state, lambda x: objective(x, result.moments.sites)[0]
+            trees.select(first, nowhere(trial.x), last.point),
+            trial,
+            state.method_state,
+            lambda x: objective(x, result.moments.sites)[0],
         )
         point, result = trees.select(decision.accept | first, (trial, result), last[:2])
         stepped = decision.accept & ~first
@@ -116,19 +134,20 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
         converged = (slope <= _FLAT[start.dtype.itemsize]) | (
             ended & ((slope <= NEGLIGIBLE) | decision.cornered)
         )
-        found = Found(
-            point, result, last.steps + stepped, last.evaluations + 1, converged & point.usable
-        )
-        running = state.running & point.usable & ~converged & ~ended & (found.steps < max_steps)
+        counts = last.steps + stepped, last.evaluations + 1, last.failures + failed
+        found = Found(point, result, *counts, converged & point.usable)
+        going = point.usable & ~converged & ~ended & (found.steps < max_steps)
+        running = state.running & (going | waiting)
         if objective.options.progress:
             progress.report("steps", found.steps, "objective", -point.value, running)
-        mark = jnp.where(gained, point.value, state.mark)
-        return _State(found, result.moments.sites, decision.x, method_state, mark, idle, running)
+        following = trees.select(
+            waiting,
+            (state.sites, second_start, state.method_state),
+            (result.moments.sites, decision.x, method_state),
+        )
+        return _State(found, *following, jnp.where(gained, point.value, state.mark), idle, running)
 
-    zero, infinity = jnp.zeros((), jnp.int32), jnp.asarray(jnp.inf, start.dtype)
     blank = trees.zeros_for(lambda: objective(start, sites)[1])
-    found = Found(
-        Point(start, infinity, jnp.zeros_like(start)), blank, zero, zero, jnp.array(False)
-    )
+    found = Found(nowhere(start), blank, zero, zero, zero, jnp.array(False))
     first = _State(found, sites, start, method.init(start), infinity, zero, jnp.array(True))
     return lax.while_loop(lambda state: state.running, advance, first).found

@@ -55,8 +55,8 @@ class Kernel(Declared):
         """The diagonal of `matrix(a)`."""
         return jax.vmap(lambda p: self.matrix(jax.tree.map(lambda x: x[None], p))[0, 0])(a)
 
-    def uses_remainder(self) -> bool:
-        """Whether `matrix` recovers the digits that float32 takes from the inputs."""
+    def is_built_in(self) -> bool:
+        """Whether it is known to be a covariance, and to lose nothing to float32 inputs."""
         return False
 
 
@@ -74,9 +74,9 @@ class MatrixKernel(Kernel):
     def evaluate(self, x1: Float[Array, " d"], x2: Float[Array, " d"]) -> Float[Array, ""]:
         return self.matrix(Points(x1.reshape(1, -1)), Points(x2.reshape(1, -1)))[0, 0]
 
-    def uses_remainder(self) -> bool:
+    def is_built_in(self) -> bool:
         parts = [part for part in vars(self).values() if isinstance(part, Kernel)]
-        return all(part.uses_remainder() for part in parts)
+        return all(part.is_built_in() for part in parts)
 
 
 class Sum(MatrixKernel):

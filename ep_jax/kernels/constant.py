@@ -16,8 +16,18 @@ class _VarianceOnly(MatrixKernel):
     variance: Float[Array, ""] = field("parameter", constraint=constraints.positive)
     dims: tuple[int, ...] | None = eqx.field(static=True, kw_only=True)
 
-    def __init__(self, variance: Numbers = 1.0, *, dims: Dims = None) -> None:
-        self.variance = variance
+    def __init__(
+        self,
+        *numbers: Numbers,
+        lengthscale: Numbers = None,
+        variance: Numbers = None,
+        dims: Dims = None,
+    ) -> None:
+        """The arguments of every kernel, or the variance alone. A lengthscale has no effect."""
+        if len(numbers) > (2 if variance is None else 1):
+            raise TypeError(f"{type(self).__name__} takes at most a lengthscale and a variance")
+        given: Numbers = numbers[-1] if numbers else 1.0
+        self.variance = given if variance is None else variance
         self.dims = as_dims(dims)
 
     def zeros(self, a: Points, b: Points | None) -> Float[Array, "n m"]:

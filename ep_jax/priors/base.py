@@ -124,6 +124,10 @@ class Predictive(Prior):
     """A prior over a function, which can be asked about new inputs."""
 
     @abc.abstractmethod
+    def neighbour_covariance(self) -> Float[Array, ""]:
+        """The typical covariance of a point with its most similar other point."""
+
+    @abc.abstractmethod
     def new_inputs(self, X_new: Numbers) -> Any:
         """`X_new` checked and converted, outside `jit`."""
 

@@ -11,8 +11,9 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from ep_jax import trees
 from ep_jax.families import Distribution, Normal, NormalSite
-from ep_jax.families.multivariate_normal import multivariate
+from ep_jax.families.multivariate_normal import covariance_rules, multivariate
 from ep_jax.families.normal import normal
 from ep_jax.fields import field
 from ep_jax.inputs import Numbers, concrete, dtype_of
@@ -24,6 +25,7 @@ from ep_jax.priors.dense import Dense
 from ep_jax.priors.dense.factorization import Factorization
 from ep_jax.priors.dense.prediction import Predictor
 from ep_jax.priors.latent_gaussian import one_a_row
+from ep_jax.snapshot import Snapshot
 
 # Predictions are made in chunks whose covariances with the training points have this many entries.
 _CHUNK_ENTRIES = 2**20
@@ -45,15 +47,19 @@ class GP(Predictive):
 
     kernel: Kernel
     X: Float[Array, "n d"] = field("data", rank=2)
-    remainder: Float[Array, "n d"] | None = field("data", rank=2, repr=False)
+    remainder: Float[Array, "n d"] | None = field(
+        "data", rank=2, repr=False, default=None, kw_only=True
+    )
     mean: Float[Array, ""] | Callable[[Array], Array] = field("data", rank=None)
 
     def __init__(self, kernel: Kernel, X: Numbers, *, mean: Any = 0.0) -> None:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"GP: kernel must be an ep.kernels.Kernel, but is {kernel!r}")
         points = as_points(X, "GP: X")
-        if not kernel.uses_remainder():
-            _check_resolution(points, kernel)
+        if callable(mean) or not kernel.is_built_in():
+            _check_resolution(points)
+        if callable(mean) and not isinstance(mean, eqx.Module):
+            mean = _as_module(mean, points)
         self.kernel = kernel
         self.X, self.remainder = points.X, points.remainder
         self.mean = mean
@@ -67,12 +73,26 @@ class GP(Predictive):
 
     @property
     def points(self) -> Points:
-        return Points(self.X, self.remainder)
+        if self.remainder is None or self.remainder.shape != self.X.shape:
+            return Points(self.X)
+        # A remainder beyond X's rounding was left over when X was replaced, as by `tree_at`.
+        belongs = jnp.abs(self.remainder) <= jnp.finfo(jnp.float32).eps * jnp.abs(self.X)
+        return Points(self.X, jnp.where(belongs, self.remainder, 0))
 
     def prepare(self, size: int) -> Dense:
         # Recomputing the matrix for its gradient is cheaper than keeping its intermediates.
         K = eqx.filter_checkpoint(lambda kernel, a: kernel.matrix(a))(self.kernel, self.points)
+        if not self.kernel.is_built_in():
+            rules = covariance_rules(lax.stop_gradient(K))
+            K = trees.nan_unless(jnp.stack([rule.holds.all() for rule in rules]).all(), K)
         return Dense(self._mean_at(self.X), K.astype(self.X.dtype))
+
+    def neighbour_covariance(self) -> Float[Array, ""]:
+        rows = np.arange(0, self.size, -(-self.size // 64))
+        K = self.kernel.matrix(trees.take(self.points, jnp.asarray(rows)), self.points)
+        # Equal inputs are correlated at any lengthscale.
+        equal = (self.X[rows, None] == self.X).all(axis=-1)
+        return jnp.where(equal, 0, K).max(axis=1).mean()
 
     def new_inputs(self, X_new: Numbers) -> Points:
         points = as_points(X_new, "X_new", dtype_of(self))
@@ -109,6 +129,10 @@ class GP(Predictive):
         return values.reshape(len(X)).astype(X.dtype)
 
 
+def _as_module(mean: Callable[[Array], Array], points: Points) -> Any:
+    return Snapshot(mean, np.zeros(points.X.shape[1], points.X.dtype))
+
+
 def _in_chunks(fn: Callable[[Points], Normal], points: Points, most: int) -> Normal:
     """`fn` over equal chunks of rows, so that neither it nor its gradient holds them all."""
     count = len(points.X)
@@ -124,15 +148,15 @@ def _in_chunks(fn: Callable[[Points], Normal], points: Points, most: int) -> Nor
     return jax.tree.map(lambda x: x.reshape(-1)[:count], results)
 
 
-def _check_resolution(points: Points, kernel: Kernel) -> None:
-    """A kernel on two points sees float32 inputs, which must not have run together."""
+def _check_resolution(points: Points) -> None:
+    """A user's kernel or mean sees float32 inputs, which must not have run together."""
     if points.remainder is None or isinstance(X := concrete(points.X), Tracer):
         return
     for column, (narrow, lost) in enumerate(zip(X.T, concrete(points.remainder).T, strict=True)):
         spacings = np.diff(np.unique(narrow.astype(np.float64) + lost)).astype(float)
         if spacings.size and np.abs(lost).max() > 0.01 * np.median(spacings):
             raise ValueError(
-                f"GP: float32 cannot tell the values in column {column} of X apart, and the kernel "
-                f"{type(kernel).__name__} sees only those. Subtract an origin from the column, or "
+                f"GP: float32 cannot tell the values in column {column} of X apart, and your "
+                "kernel or mean sees only those. Subtract an origin from the column, or "
                 'enable 64-bit with jax.config.update("jax_enable_x64", True).'
             )

@@ -1,5 +1,6 @@
 """One variable that every site sees whole. A sweep costs N."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ep_jax import trees
 from ep_jax.factors.base import Power, is_one
 from ep_jax.families import Distribution, Site
+from ep_jax.fields import Rule
 from ep_jax.priors.base import Conditioned, Prior, Structure, Surrogate, Tracker
 
 
@@ -17,6 +19,11 @@ class Shared(Prior):
     """What a distribution becomes when it is used as a prior."""
 
     variable: Distribution
+
+    def relations(self) -> Iterator[Rule]:
+        yield Rule(
+            "variable", "proper, with a covariance that is not singular", self.variable.is_proper()
+        )
 
     @property
     def size(self) -> None:

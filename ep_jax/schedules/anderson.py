@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine.likelihood import Likelihood
-from ep_jax.engine.step import divide
 from ep_jax.families import Distribution, Site
 from ep_jax.linalg import matmul
 from ep_jax.priors.base import Surrogate
@@ -57,8 +56,7 @@ def settle(
 
     def iterate(last: _State) -> _State:
         now = cavities.at(last.x.reshape(start.shape))
-        tilted = likelihood.tilt(now)
-        sites = divide(tilted, now, power)
+        tilted, sites = likelihood.propose(now)
         residual = (
             surrogate.cavities(sites, tilted.matched, power).coordinates()[0].ravel() - last.x
         )

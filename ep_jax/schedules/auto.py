@@ -25,16 +25,25 @@ _GRACE = 3
 _PATIENCE = 10
 _LEAST_STEP = 1 / 8
 _CAUTIOUS_STEP = 0.5
-# Cautious sweeps start again from the prior if Newton steps left a larger gap than this.
-_ASTRAY = 0.1
+# A run that is stuck starts again from the prior if its gap is larger than this.
+_ASTRAY = 0.05
 
 
 class _State(NamedTuple):
+    """What the default schedule remembers.
+
+    Attributes:
+        sketching: whether the next step is taken on the sketch.
+        warm: whether the run still builds on the caller's sites, or `None` if it had none.
+    """
+
     sketch: Surrogate | None
-    least_gap: Float[Array, ""] | float
-    stalls: Int[Array, ""] | int
-    step_size: Float[Array, ""] | float
-    cautious: Bool[Array, ""] | bool
+    sketching: Bool[Array, ""] | bool
+    warm: Bool[Array, ""] | bool | None
+    least_gap: Float[Array, ""] | float = jnp.inf
+    stalls: Int[Array, ""] | int = 0
+    step_size: Float[Array, ""] | float = 1.0
+    cautious: Bool[Array, ""] | bool = False
 
 
 class Auto(Iterative):
@@ -42,8 +51,9 @@ class Auto(Iterative):
 
     The first sweep solves EP on a sketch of the prior. Each later one solves it on cavities that
     are linearised around the latest exact ones, which squares the gap. Three to five sweeps are
-    usual. Steps are halved while the gap does not fall. If that does not help, it turns to
-    `Sequential(step_size=0.5)`, unless the prior is dense and every factor log-concave.
+    usual. Steps are halved while the gap does not fall. If that does not help, it drops the
+    caller's `init`, and then turns to `Sequential(step_size=0.5)`, unless the prior is dense and
+    every factor log-concave.
 
     >>> post = ep.infer(ep.Normal(0.0, variance=1.0), ep.factors.Probit([1, 1, 0]))
     >>> print(post.status)
@@ -53,56 +63,71 @@ class Auto(Iterative):
     has_start: ClassVar[bool] = True
 
     def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> _State:
-        return _State(problem.structure.sketch() if fresh else None, jnp.inf, 0, 1.0, False)
+        sketch = problem.structure.sketch() if fresh or _may_jam(problem) else None
+        return _State(sketch, sketching=fresh, warm=None if fresh else True)
 
     def step(
         self, problem: Problem, iterate: Iterate, last: Record, state: _State
     ) -> tuple[Move, _State]:
-        progressed = last.gap <= 0.9 * state.least_gap
+        gap = jnp.where(state.sketching, jnp.inf, last.gap)
+        progressed = gap <= 0.9 * state.least_gap
         stalls = jnp.where(progressed, 0, state.stalls + 1)
         step_size = state.step_size * jnp.where(progressed, 2, jnp.where(stalls < _GRACE, 1, 0.5))
         step_size = jnp.clip(step_size, _LEAST_STEP, 1)
-        jammed = (last.step_size == 0) & (last.shortened > 0)
-        cautious = state.cautious | jammed | (stalls >= _PATIENCE)
-        least_gap = jnp.minimum(last.gap, state.least_gap)
-        after = _State(state.sketch, least_gap, stalls, step_size, cautious)
+        stuck = (stalls >= _PATIENCE) | ((last.step_size == 0) & (last.shortened > 0))
+        astray = stuck & ~jnp.asarray(state.cautious) & (gap > _ASTRAY)
+        afresh = astray & (False if state.warm is None else state.warm)
+        cautious = state.cautious | (stuck & ~afresh)
 
         def newton() -> Move:
-            target = _solve_surrogate(problem, iterate, last, state.sketch)
+            target = _solve_surrogate(problem, iterate, gap, state)
             return Move(damp(iterate.sites, target, step_size), step_size, jnp.int32(0))
 
-        # Sequential sweeps converge where parallel steps jam, but are slow to compile.
-        if problem.likelihood.log_concave and problem.structure.costly:
-            return newton(), after
-
         def sequential() -> Move:
-            order = jnp.arange(problem.likelihood.size)
-            move = sequential_move(
-                problem, iterate, order, 1, jnp.full_like(step_size, _CAUTIOUS_STEP)
+            order, share = (
+                jnp.arange(problem.likelihood.size),
+                jnp.asarray(_CAUTIOUS_STEP, gap.dtype),
             )
-            restart = ~state.cautious & (last.gap > _ASTRAY)
-            return move._replace(sites=trees.select(restart, problem.neutral(), move.sites))
+            return sequential_move(problem, iterate, order, 1, share)
 
-        moves = trees.if_any(cautious, sequential), trees.if_any(~cautious, newton)
-        return trees.select(cautious, *moves), after
+        if _may_jam(problem):
+            moves = trees.if_any(cautious, sequential), trees.if_any(~cautious, newton)
+            move, restart = trees.select(cautious, *moves), astray
+        else:
+            move, restart = newton(), afresh
+        after = _State(
+            state.sketch,
+            sketching=afresh & (state.sketch is not None),
+            warm=None if state.warm is None else state.warm & ~afresh,
+            least_gap=jnp.where(afresh, jnp.inf, jnp.minimum(gap, state.least_gap)),
+            stalls=stalls,
+            step_size=jnp.where(afresh, 1, step_size),
+            cautious=cautious,
+        )
+        return move._replace(sites=trees.select(restart, problem.neutral(), move.sites)), after
 
 
-def _solve_surrogate(
-    problem: Problem, iterate: Iterate, last: Record, sketch: Surrogate | None
-) -> Site:
+def _may_jam(problem: Problem) -> bool:
+    """Whether the sequential fallback is worth its time to compile."""
+    return not (problem.likelihood.log_concave and problem.structure.costly)
+
+
+def _solve_surrogate(problem: Problem, iterate: Iterate, gap: Array, state: _State) -> Site:
     """The sites at the fixed point of a surrogate: the sketch at first, and then the response."""
 
     def response() -> Surrogate:
         return problem.structure.response(iterate.sites, iterate.conditioned, iterate.factorization)
 
     # The error of the linearisation is about the squared gap, so solving further would be wasted.
-    eps = jnp.finfo(last.gap.dtype).eps
-    goal = jnp.maximum(1e-3 * jnp.minimum(last.gap, 1) ** 2, max(1e-8, 8 * float(eps)))
-    if sketch is None:
+    eps = float(jnp.finfo(gap.dtype).eps)
+    goal = jnp.maximum(1e-3 * jnp.minimum(gap, 1) ** 2, max(1e-8, 8 * eps))
+    if state.sketch is None:
         surrogate = response()
     else:
-        begun = eqxi.unvmap_any(last.gap < jnp.inf)
-        surrogate = _Either(begun, trees.if_any(begun, response), sketch)
+        # Fresh runs in a batch all leave the sketch together, so only one branch need run.
+        begun = ~jnp.asarray(state.sketching)
+        begun = eqxi.unvmap_any(begun) if state.warm is None else begun
+        surrogate = _Either(begun, trees.if_any(begun, response), state.sketch)
         goal = jnp.where(begun, goal, _ROUGH)
     return settle(problem.likelihood, surrogate, iterate.conditioned.cavities, goal)
 

@@ -34,7 +34,7 @@ class Sequential(Iterative):
     converged
     """
 
-    permutation: Float[Array, " n"] | None = field("data", rank=1)
+    permutation: Float[Array, " n"] | None = field("data", rank=1, default=None, kw_only=True)
     step_size: Float[Array, ""] = field("data", constraint=constraints.share)
     order: str | None = eqx.field(static=True, kw_only=True)
     block: int = eqx.field(static=True, kw_only=True)

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine.likelihood import Likelihood
-from ep_jax.engine.step import damp, divide
+from ep_jax.engine.step import damp
 from ep_jax.factors.base import is_one
 from ep_jax.families import Site
 from ep_jax.priors.base import Tracker
@@ -50,8 +50,7 @@ def visit(
     def update_block(local: Tracker, at: tuple[Array, Array]) -> tuple[Tracker, Visited]:
         indices, place = at
         old, cavities = trees.take(sites, indices), local.cavities(place)
-        tilted = likelihood.tilt_at(indices, cavities)
-        proposals = divide(tilted, cavities, likelihood.power_at(indices))
+        tilted, proposals = likelihood.propose_at(indices, cavities)
         moves = (indices < n) & cavities.is_proper()
         new = trees.select(moves, damp(old, proposals, step_size), old)
         # One site at power 1 takes its marginal to the tilted moments, which are proper.
