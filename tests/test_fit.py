@@ -133,6 +133,25 @@ def test_separable_data_and_irrelevant_inputs_end_on_the_plateau(seed, dtype):
     assert (latent.variance > 0).all()
 
 
+def test_separable_data_stop_at_the_edge_of_what_float32_resolves(float32):
+    X, new = labelled(0, n=500)[0], labelled(1, n=500)[0]
+    post = ep.fit(ep.GP(RBF(), X), Probit(X.sum(axis=1) > 0))
+    assert post.fit.failures > 0
+    assert np.mean((post.predict(new).mean > 0) == (new.sum(axis=1) > 0)) > 0.98
+
+
+def test_adam_ends_on_the_plateau_too():
+    X = labelled(0, n=60)[0]
+    model = ep.GP(RBF(np.ones(2)), X), Probit(X[:, 0] > 0)
+    post = ep.fit(*model, optimizer=optax.adam(0.05))
+    assert_allclose(post.log_evidence, ep.fit(*model).log_evidence, atol=0.01)
+
+
+def test_an_optimum_beyond_float32_asks_for_64_bits(float32):
+    with pytest.raises(ep.InferenceError, match="What to try: enable 64-bit"):
+        ep.fit(*model(np.sin(T) + 1e-4 * RNG.normal(size=30)))
+
+
 def test_a_fit_that_does_not_converge_has_failed():
     with pytest.raises(ep.InferenceError, match="2 steps") as caught:
         ep.fit(*model(), max_steps=2)

@@ -42,6 +42,7 @@ class LBFGS(Method):
     bounded: Bool[Array, " p"]
 
     patience: ClassVar[int] = 10
+    least_gain: ClassVar[float] = 0.0
 
     def init(self, x: Vector) -> _Line:
         no, length = jnp.array(False), jnp.zeros((), x.dtype)

@@ -81,6 +81,13 @@ class Objective(eqx.Module):
             found = run(problem, self.options, valid)._replace(status=found.status)
         return differentiable(problem, self.options, found)
 
+    def separates(self, x: Vector, result: Result) -> Bool[Array, ""]:
+        """Whether the other rows predict most rows with a probability above 95%."""
+        likelihood = self.problem(x)[0].likelihood
+        scores = likelihood.propose(result.moments.cavities)[0].log_normalizer
+        sure = likelihood.mask & (scores > -0.05) & (scores <= 0)
+        return 2 * sure.sum() > likelihood.mask.sum()
+
     def log_prior_at(self, x: Vector) -> Float[Array, ""] | float:
         if self.log_prior is None:
             return 0.0

@@ -25,6 +25,7 @@ class OptaxMethod(Method):
     as_tree: Callable[[Vector], Any]
 
     patience: ClassVar[int] = 200
+    least_gain: ClassVar[float] = 2e-4
 
     def init(self, x: Vector) -> tuple[Any, Array]:
         return self.optimizer.init(self.as_tree(x)), jnp.int32(0)

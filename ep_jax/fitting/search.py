@@ -60,6 +60,8 @@ class Method(eqx.Module):
 
     patience: ClassVar[int]
     """The search ends after this many steps that gain nothing."""
+    least_gain: ClassVar[float]
+    """What they must gain together where the slope is negligible."""
 
     @abc.abstractmethod
     def init(self, x: Vector) -> Any: ...
@@ -90,6 +92,8 @@ class _State(NamedTuple):
     mark: Float[Array, ""]
     """The value after the latest step that gained something."""
     idle: Int[Array, ""]
+    barred: Bool[Array, ""]
+    """Whether any trial was beyond what the float type resolves."""
     running: Bool[Array, ""]
 
 
@@ -111,6 +115,7 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
         evaluate = jax.value_and_grad(objective, has_aux=True)
         (value, result), gradient = evaluate(state.trial, state.sites)
         trial, failed = Point(state.trial, value, gradient), ~result.status.ok
+        unresolved = result.status == "unresolved"
 
         # The method hears nothing until both starts are known, and then gets the better one.
         first, waiting = last.evaluations <= two_starts, last.evaluations < two_starts
@@ -124,19 +129,22 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
         )
         point, result = trees.select(decision.accept | first, (trial, result), last[:2])
         stepped = decision.accept & ~first
-        gained = point.value < state.mark - point.noise
-        idle = jnp.where(gained, 0, state.idle + stepped)
+        steps, barred = last.steps + stepped, state.barred | unresolved
 
         # An unbounded parameter has no natural unit, so its own size stands in for one.
         units = jnp.where(bounded, 1, jnp.maximum(jnp.abs(point.x), 1))
         slope = jnp.abs(units * point.gradient).max(initial=0)
+        gentle = slope <= NEGLIGIBLE
+        gained = point.value < state.mark - jnp.maximum(point.noise, gentle * method.least_gain)
+        idle = jnp.where(gained, 0, state.idle + stepped)
         ended = decision.stuck | (idle >= method.patience)
-        converged = (slope <= _FLAT[start.dtype.itemsize]) | (
-            ended & ((slope <= NEGLIGIBLE) | decision.cornered)
-        )
-        counts = last.steps + stepped, last.evaluations + 1, last.failures + failed
+        # Separable data lead on to a plateau that float32 cannot resolve. Its edge has to do.
+        at_edge = start.dtype == jnp.float32 and barred & objective.separates(point.x, result)
+        converged = (slope <= _FLAT[start.dtype.itemsize]) | (gentle & (steps >= max_steps))
+        converged |= ended & (gentle | decision.cornered | at_edge)
+        counts = steps, last.evaluations + 1, last.failures + failed
         found = Found(point, result, *counts, converged & point.usable)
-        going = point.usable & ~converged & ~ended & (found.steps < max_steps)
+        going = point.usable & ~converged & ~ended & (steps < max_steps)
         running = state.running & (going | waiting)
         if objective.options.progress:
             progress.report("steps", found.steps, "objective", -point.value, running)
@@ -145,9 +153,11 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
             (state.sites, second_start, state.method_state),
             (result.moments.sites, decision.x, method_state),
         )
-        return _State(found, *following, jnp.where(gained, point.value, state.mark), idle, running)
+        mark = jnp.where(gained, point.value, state.mark)
+        return _State(found, *following, mark, idle, barred, running)
 
+    no = jnp.array(False)
     blank = trees.zeros_for(lambda: objective(start, sites)[1])
-    found = Found(nowhere(start), blank, zero, zero, zero, jnp.array(False))
-    first = _State(found, sites, start, method.init(start), infinity, zero, jnp.array(True))
+    found = Found(nowhere(start), blank, zero, zero, zero, no)
+    first = _State(found, sites, start, method.init(start), infinity, zero, no, ~no)
     return lax.while_loop(lambda state: state.running, advance, first).found

@@ -50,7 +50,7 @@ class GP(Predictive):
     remainder: Float[Array, "n d"] | None = field(
         "data", rank=2, repr=False, default=None, kw_only=True
     )
-    mean: Float[Array, ""] | Callable[[Array], Array] = field("data", rank=None)
+    mean: Float[Array, ""] | Callable[..., Any] = field("data", rank=None)
 
     def __init__(self, kernel: Kernel, X: Numbers, *, mean: Any = 0.0) -> None:
         if not isinstance(kernel, Kernel):
@@ -59,10 +59,11 @@ class GP(Predictive):
         if callable(mean) or not kernel.is_built_in():
             _check_resolution(points)
         if callable(mean) and not isinstance(mean, eqx.Module):
-            mean = _as_module(mean, points)
+            self.mean = Snapshot(mean, np.zeros(points.X.shape[1], points.X.dtype))
+        else:
+            self.mean = mean
         self.kernel = kernel
         self.X, self.remainder = points.X, points.remainder
-        self.mean = mean
 
     def reshaped(self) -> dict[str, Any]:
         return {} if callable(self.mean) else {"mean": one_a_row(self, "mean")}
@@ -127,10 +128,6 @@ class GP(Predictive):
         if values.size != len(X):
             raise ValueError(f"GP: mean must return one number, but returns {values.shape[1:]}")
         return values.reshape(len(X)).astype(X.dtype)
-
-
-def _as_module(mean: Callable[[Array], Array], points: Points) -> Any:
-    return Snapshot(mean, np.zeros(points.X.shape[1], points.X.dtype))
 
 
 def _in_chunks(fn: Callable[[Points], Normal], points: Points, most: int) -> Normal:
