@@ -8,7 +8,7 @@ from ep_jax.factors.base import Power, is_one
 from ep_jax.families import MultivariateNormal, Normal, NormalSite
 from ep_jax.families.multivariate_normal import multivariate
 from ep_jax.families.normal import normal
-from ep_jax.linalg import diagonal, symmetric, with_diagonal
+from ep_jax.linalg import diagonal, matmul, symmetric, with_diagonal
 from ep_jax.priors.base import Conditioned, Structure, Surrogate
 from ep_jax.priors.dense import derivatives, surrogates
 from ep_jax.priors.dense.factorization import Factorization, factorize
@@ -70,7 +70,7 @@ class Dense(Structure):
             change += jnp.sum(a * tangent.mean)
         if tangent.K is not None:
             W = derivatives.data_precision(self.K, sites.precision, factorization)
-            change += jnp.sum((a[:, None] * a - W) * tangent.K) / 2
+            change += matmul(jnp.ravel(a[:, None] * a - W), tangent.K.ravel()) / 2
         return change
 
     def joint_gap(self, conditioned: Conditioned, change: NormalSite) -> float:
