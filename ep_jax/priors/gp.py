@@ -18,6 +18,7 @@ from ep_jax.families.normal import normal
 from ep_jax.fields import field
 from ep_jax.inputs import Numbers, concrete, dtype_of
 from ep_jax.kernels import Kernel
+from ep_jax.kernels.gram import gram, in_chunks
 from ep_jax.kernels.points import Points, as_points
 from ep_jax.linalg import symmetric, with_diagonal
 from ep_jax.priors.base import Predictive
@@ -81,8 +82,7 @@ class GP(Predictive):
         return Points(self.X, jnp.where(belongs, self.remainder, 0))
 
     def prepare(self, size: int) -> Dense:
-        # Recomputing the matrix for its gradient is cheaper than keeping its intermediates.
-        K = eqx.filter_checkpoint(lambda kernel, a: kernel.matrix(a))(self.kernel, self.points)
+        K = gram(self.kernel, self.points)
         if not self.kernel.is_built_in():
             rules = covariance_rules(lax.stop_gradient(K))
             K = trees.nan_unless(jnp.stack([rule.holds.all() for rule in rules]).all(), K)
@@ -114,7 +114,7 @@ class GP(Predictive):
             prior = normal(self._mean_at(chunk.X), self.kernel.diagonal(chunk))
             return predictor.at(prior, self.kernel.matrix(chunk, self.points))
 
-        latent = _in_chunks(marginals, inputs, max(_CHUNK_ENTRIES // self.size, 512))
+        latent = in_chunks(marginals, inputs, max(_CHUNK_ENTRIES // self.size, 512))
         if not joint:
             return latent
         explained = predictor.explained(self.kernel.matrix(inputs, self.points))
@@ -128,21 +128,6 @@ class GP(Predictive):
         if values.size != len(X):
             raise ValueError(f"GP: mean must return one number, but returns {values.shape[1:]}")
         return values.reshape(len(X)).astype(X.dtype)
-
-
-def _in_chunks(fn: Callable[[Points], Normal], points: Points, most: int) -> Normal:
-    """`fn` over equal chunks of rows, so that neither it nor its gradient holds them all."""
-    count = len(points.X)
-    if count <= most:
-        return fn(points)
-    chunks = -(-count // most)
-    size = -(-count // chunks)
-
-    def split(x: Array) -> Array:
-        return jnp.pad(x, ((0, chunks * size - count), (0, 0)), "edge").reshape(chunks, size, -1)
-
-    results = lax.map(eqx.filter_checkpoint(fn), jax.tree.map(split, points))
-    return jax.tree.map(lambda x: x.reshape(-1)[:count], results)
 
 
 def _check_resolution(points: Points) -> None:
