@@ -1,5 +1,7 @@
 """Workloads of other libraries. Each imports its own, as GPy lives in another environment."""
 
+import time
+
 import numpy as np
 
 from benchmarks.data import classification
@@ -30,16 +32,29 @@ def gpy_infer(data, lengthscale, variance):
     return work
 
 
-def gpy_fit(data, lengthscale, variance):
+def gpy_fit(data, lengthscale, variance, seconds):
+    """Stopped after `seconds`, at the best evidence so far."""
     import GPy
 
-    X, y, parts = _gpy_parts(data, lengthscale, variance, ep_mode="nested")
+    # With no cap on its sweeps, GPy's EP can go on for ever at one of the optimiser's trials.
+    X, y, parts = _gpy_parts(data, lengthscale, variance, ep_mode="nested", max_iters=100)
 
     def work():
+        values, deadline = [], time.perf_counter() + seconds
+
+        class Watched(GPy.core.GP):
+            def parameters_changed(self):
+                if time.perf_counter() > deadline:
+                    raise TimeoutError
+                super().parameters_changed()
+                values.append(float(self.log_likelihood()))
+
         kernel, likelihood, method = parts()
-        model = GPy.core.GP(X, y, kernel, likelihood, inference_method=method)
-        model.optimize()
-        return {"log_evidence": model.log_likelihood()}
+        try:
+            Watched(X, y, kernel, likelihood, inference_method=method).optimize()
+        except TimeoutError:
+            return {"log_evidence": max(values), "finished": False}
+        return {"log_evidence": values[-1], "finished": True}
 
     return work
 

@@ -42,8 +42,8 @@ def infer(gpy):
 
 def kernels(gpy):
     """Other kernel settings"""
-    settings = [(1000, 0.3, 1), (1000, 1, 1e4), (1000, 3, 1e4), (1000, 10, 100), (1000, 0.7, 1e6)]
-    settings += [("breast cancer", *s) for s in [(5, 4), (13, 250), (3, 1e4), (100, 1e6)]]
+    settings = [(700, 0.3, 1), (700, 3, 1e4), (700, 10, 100), (700, 0.7, 1e6)]
+    settings += [("breast cancer", *s) for s in [(13, 250), (3, 1e4), (100, 1e6)]]
     for data, lengthscale, variance in settings:
         row = _against_gpy(gpy, data=data, lengthscale=lengthscale, variance=variance)[1]
         yield {"data": data, "lengthscale": lengthscale, "variance": f"{variance:g}", **row}
@@ -66,14 +66,15 @@ def fit(gpy):
     for count, lengthscale in (1, 5.0), (30, [5.0] * 30):
         problem = {"data": "breast cancer", "lengthscale": lengthscale, "variance": 4.0}
         ours = measure("workloads.fit", **problem)
-        theirs = at_best_threads("peers.gpy_fit", python=gpy(), **problem)
+        theirs = at_best_threads("peers.gpy_fit", python=gpy(), seconds=90, **problem)
+        over = "" if theirs.outputs["finished"] else "over "
         yield {
             "lengthscales": count,
             "ep_jax": _time(ours.warm),
             "with compilation": _time(ours.first),
-            "GPy (threads)": f"{_time(theirs.warm)} ({theirs.threads})",
-            "speed-up": _times(theirs.warm, ours.warm),
-            "with compilation counted": _times(theirs.warm, ours.first),
+            "GPy (threads)": f"{over}{_time(theirs.warm)} ({theirs.threads})",
+            "speed-up": over + _times(theirs.warm, ours.warm),
+            "with compilation counted": over + _times(theirs.warm, ours.first),
             "log evidence": f"{ours.outputs['log_evidence']:.5f}",
             "GPy's": f"{theirs.outputs['log_evidence']:.5f}",
         }
