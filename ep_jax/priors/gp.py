@@ -59,10 +59,7 @@ class GP(Predictive):
         points = as_points(X, "GP: X")
         if callable(mean) or not kernel.is_built_in():
             _check_resolution(points)
-        if callable(mean) and not isinstance(mean, eqx.Module):
-            self.mean = Snapshot(mean, np.zeros(points.X.shape[1], points.X.dtype))
-        else:
-            self.mean = mean
+        self.mean = _as_pytree(mean, points)
         self.kernel = kernel
         self.X, self.remainder = points.X, points.remainder
 
@@ -128,6 +125,11 @@ class GP(Predictive):
         if values.size != len(X):
             raise ValueError(f"GP: mean must return one number, but returns {values.shape[1:]}")
         return values.reshape(len(X)).astype(X.dtype)
+
+
+def _as_pytree(mean: Any, points: Points) -> Any:
+    plain = callable(mean) and not isinstance(mean, eqx.Module)
+    return Snapshot(mean, np.zeros(points.X.shape[1], points.X.dtype)) if plain else mean
 
 
 def _check_resolution(points: Points) -> None:
