@@ -128,8 +128,9 @@ class GP(Predictive):
 
 
 def _as_pytree(mean: Any, points: Points) -> Any:
-    plain = callable(mean) and not isinstance(mean, eqx.Module)
-    return Snapshot(mean, np.zeros(points.X.shape[1], points.X.dtype)) if plain else mean
+    if isinstance(mean, eqx.Module) or not callable(mean):
+        return mean
+    return Snapshot(mean, np.zeros(points.X.shape[1], points.X.dtype))
 
 
 def _check_resolution(points: Points) -> None:
