@@ -33,7 +33,7 @@ def gpy_infer(data, lengthscale, variance):
 
 
 def gpy_fit(data, lengthscale, variance, seconds):
-    """Stopped after `seconds`, at the best evidence so far."""
+    """If GPy breaks down or takes more than `seconds`, this gives its best evidence so far."""
     import GPy
 
     # With no cap on its sweeps, GPy's EP can go on for ever at one of the optimiser's trials.
@@ -52,7 +52,7 @@ def gpy_fit(data, lengthscale, variance, seconds):
         kernel, likelihood, method = parts()
         try:
             Watched(X, y, kernel, likelihood, inference_method=method).optimize()
-        except TimeoutError:
+        except (TimeoutError, np.linalg.LinAlgError):
             return {"log_evidence": max(values), "finished": False}
         return {"log_evidence": values[-1], "finished": True}
 

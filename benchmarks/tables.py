@@ -66,7 +66,7 @@ def fit(gpy):
     for count, lengthscale in (1, 5.0), (30, [5.0] * 30):
         problem = {"data": "breast cancer", "lengthscale": lengthscale, "variance": 4.0}
         ours = measure("workloads.fit", **problem)
-        theirs = at_best_threads("peers.gpy_fit", python=gpy(), seconds=90, **problem)
+        theirs = at_best_threads("peers.gpy_fit", python=gpy(), seconds=60, **problem)
         over = "" if theirs.outputs["finished"] else "over "
         yield {
             "lengthscales": count,
