@@ -12,7 +12,7 @@ from ep_jax.engine.solve import Options
 from ep_jax.engine.step import as_power
 from ep_jax.factors import Factor
 from ep_jax.families import Distribution, MultivariateNormal, Normal, Site
-from ep_jax.fields import checked, declarations
+from ep_jax.fields import checked
 from ep_jax.inputs import Numbers, cast, dtype_of
 from ep_jax.priors.base import Prior
 from ep_jax.priors.latent_gaussian import LatentGaussian
@@ -37,12 +37,19 @@ def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Fa
         prior = trees.build(Shared, variable=prior)
     elif not isinstance(prior, Prior):
         raise TypeError(f"prior must be a distribution or a prior such as ep.GP, but is {prior!r}")
-    return cast((prior, factors), dtype_of(prior))
+    return cast((prior, traced(factors, prior)), dtype_of(prior))
+
+
+def traced(factor: Factors, prior: Prior) -> Any:
+    """`factor` with users' functions captured as they stand now."""
+    example = np.zeros(prior.event_shape, dtype_of(prior))
+    parts = tuple(part.traced(example) for part in as_tuple(factor))
+    return parts[0] if isinstance(factor, Factor) else parts
 
 
 def _as_vectors(factor: Factor) -> Factor:
-    free = [name for name in factor.per_site() if declarations(type(factor))[name].rank is None]
-    return trees.replace(factor, **{name: getattr(factor, name)[:, None] for name in free})
+    free = [name for name in factor.per_site() if factor.declared()[name].rank is None]
+    return factor.updated(**{name: getattr(factor, name)[:, None] for name in free})
 
 
 def with_masks(factor: Factors) -> Factors:
@@ -50,7 +57,7 @@ def with_masks(factor: Factors) -> Factors:
     parts = tuple(
         part
         if part.mask is not None or part.size is None
-        else trees.replace(part, mask=np.ones(part.size))
+        else part.updated(mask=np.ones(part.size))
         for part in as_tuple(factor)
     )
     return parts[0] if isinstance(factor, Factor) else parts

@@ -20,7 +20,7 @@ class Constraint:
 
     Attributes:
         description: completes the sentence "the value must be ...".
-        contains: an elementwise test. It uses only operators, to work on NumPy and JAX alike.
+        contains: an elementwise test. It must work on NumPy and JAX arrays alike.
         example: a member, which stands in for data that is switched off.
         constrain: the map from the real line onto the set, which `fit` optimises through.
         unconstrain: its inverse, infinite on the boundary.
@@ -36,6 +36,12 @@ class Constraint:
 real = Constraint("finite", lambda x: abs(x) < math.inf, 0.0)
 positive = Constraint(
     "positive and finite", lambda x: (x > 0) & (x < math.inf), 1.0, jnp.exp, jnp.log
+)
+non_negative = Constraint(
+    "zero or more, and finite", lambda x: (x >= 0) & (x < math.inf), 1.0, jnp.exp, jnp.log
+)
+count = Constraint(
+    "a whole number from 0", lambda x: (x >= 0) & (x.round() == x) & (x < math.inf), 0.0
 )
 share = Constraint("above 0 and at most 1", lambda x: (x > 0) & (x <= 1), 1.0)
 binary = Constraint("boolean, 0/1 or -1/+1", lambda x: (x == 0) | (abs(x) == 1), 1.0)

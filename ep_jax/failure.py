@@ -24,6 +24,16 @@ _EXPLANATIONS = {
         "the tilted moments of {site} are not finite",
         "check that row's data, and that the prior gives it some probability",
     ),
+    Code.INACCURATE: (
+        "the integral for the tilted moments of {site} could not be done accurately",
+        "check that the log density is defined (-inf where the factor is zero, never NaN), that "
+        "it neither oscillates fast nor grows as fast as the prior falls, and that its formula "
+        "does not cancel; with MonteCarlo, raise samples",
+    ),
+    Code.IMPOSSIBLE: (
+        "the data of {site} are impossible: the factor is zero wherever the cavity has mass",
+        "check that row's data, or switch it off with mask=",
+    ),
     Code.UNRESOLVED: (
         "{dtype} cannot resolve the posterior at {site}: it is too narrow beside the prior's "
         "variance or its own mean",

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -86,24 +86,38 @@ class Declared(eqx.Module):
         for f in dataclasses.fields(self):
             if "ep_jax" in f.metadata and f.default is not None and getattr(self, f.name) is None:
                 raise ValueError(f"{type(self).__name__}: {f.name} must be numbers, but is None")
-        for name, value in self.arrays().items():
-            object.__setattr__(self, name, as_floats(value, f"{type(self).__name__}: {name}"))
-        for name, value in self.reshaped().items():
-            object.__setattr__(self, name, value)
+        owner = type(self).__name__
+        self._assign({n: as_floats(v, f"{owner}: {n}") for n, v in self.arrays().items()})
+        self._assign(self.reshaped())
         _raise_if_broken(self)
         on_host = {name: v for name, v in self.arrays().items() if not isinstance(v, jax.Array)}
-        for name, value in jax.device_put(on_host).items():
+        self._assign(jax.device_put(on_host))
+
+    def _assign(self, changes: dict[str, Any]) -> None:
+        for name, value in self.stored(changes).items():
             object.__setattr__(self, name, value)
+
+    def declared(self) -> dict[str, Declaration]:
+        """The declared fields. A module may add attributes that it keeps inside other fields."""
+        return declarations(type(self))
+
+    def stored(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The dataclass fields that make these changes to the `declared` ones."""
+        return changes
+
+    def updated(self, **changes: Any) -> Self:
+        """A copy with some `declared` fields changed, unvalidated."""
+        return replace(self, **self.stored(changes))
 
     def arrays(self) -> dict[str, Any]:
         """The declared fields that hold numbers, and not `None`, a module or a function."""
-        values = {name: getattr(self, name) for name in declarations(type(self))}
+        values = {name: getattr(self, name) for name in self.declared()}
         return {name: v for name, v in values.items() if v is not None and not callable(v)}
 
     def reshaped(self) -> dict[str, Any]:
         """Fields to replace at construction. Raises `ValueError` for a wrong shape."""
         for name, value in self.arrays().items():
-            rank = declarations(type(self))[name].rank
+            rank = self.declared()[name].rank
             if rank is not None and np.ndim(value) != rank:
                 wanted = "one number" if rank == 0 else f"of rank {rank}"
                 raise self.shape_error(name, wanted)
@@ -119,13 +133,13 @@ class Declared(eqx.Module):
 
     def rules(self) -> Iterator[Rule]:
         for name, value in self.arrays().items():
-            constraint = declarations(type(self))[name].constraint
+            constraint = self.declared()[name].constraint
             yield Rule(name, constraint.description, constraint.contains(value))
         yield from self.relations()
 
 
 def _raise_if_broken(module: Declared) -> None:
-    host = replace(module, **{name: concrete(v) for name, v in module.arrays().items()})
+    host = module.updated(**{name: concrete(v) for name, v in module.arrays().items()})
     for rule in host.rules():
         _enforce(rule, getattr(host, rule.name), f"{type(module).__name__}: ")
 
@@ -184,10 +198,15 @@ def leaves(tree: Any) -> list[Leaf]:
     """The leaves of `tree`, in the order of `jax.tree.leaves`."""
 
     def walk(node: Any, owner: eqx.Module | None, name: str) -> Iterator[Leaf]:
-        for child in jax.tree.leaves(node, is_leaf=lambda x: isinstance(x, eqx.Module)):
+        declared = {} if owner is None else declarations(type(owner))
+        declared = owner.declared() if isinstance(owner, Declared) else declared
+        children = jax.tree.leaves_with_path(node, is_leaf=lambda x: isinstance(x, eqx.Module))
+        for path, child in children:
             if not isinstance(child, eqx.Module):
-                declared = {} if owner is None else declarations(type(owner))
-                yield Leaf(child, owner, name, declared.get(name))
+                # A declared attribute may be kept in a dictionary, under its own name.
+                key = getattr(path[0], "key", name) if path else name
+                own = key if key in declared else name
+                yield Leaf(child, owner, own, declared.get(own))
                 continue
             for f in dataclasses.fields(child):
                 if not f.metadata.get("static"):

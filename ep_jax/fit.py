@@ -64,9 +64,11 @@ def fit(
     if not isinstance(optimizer, optax.GradientTransformation | None):
         raise TypeError(f"optimizer must be one such as optax.adam(0.1), but is {optimizer!r}")
     max_steps = arguments.count(max_steps, "max_steps")
-    dtype = dtype_of(arguments.model(prior, factor)[0])
+    stated = arguments.model(prior, factor)[0]
+    dtype = dtype_of(stated)
     options = arguments.options(dtype, schedule, power, init, tol, max_sweeps, progress, key)
-    given, model = (prior, factor), cast((prior, arguments.with_masks(factor)), dtype)
+    given = prior, factor
+    model = cast((prior, arguments.traced(arguments.with_masks(factor), stated)), dtype)
 
     learned = tuple(parameters.learned(model, fixed).items())
     penalty = None if log_prior is None else Snapshot(log_prior, *model)

@@ -122,4 +122,4 @@ def _evaluate(
     problem = Problem(prior, factors, power)
     iterate = problem.evaluate(problem.given_sites(sites, "sites"))
     proper = iterate.conditioned.cavities.is_proper() & iterate.conditioned.marginals.is_proper()
-    return problem, iterate, proper.all() & is_valid((prior, factors))
+    return problem, iterate, (proper & ~iterate.doubtful).all() & is_valid((prior, factors))

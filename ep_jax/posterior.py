@@ -269,9 +269,11 @@ def _predict(
 
 
 def _leave_one_out(prior: Prior, factors: tuple[Factor, ...], result: Result) -> Float[Array, " n"]:
-    # The whole site is left out, also when the run had a power below 1.
-    iterate = Problem(prior, factors, 1.0).evaluate_with(result.moments.sites, result.factorization)
-    return trees.nan_unless(iterate.conditioned.cavities.is_proper(), iterate.log_normalizers)
+    # One whole copy of the site is left out, also when the run had a power below 1.
+    problem = Problem(prior, factors, 1.0)
+    structure, likelihood = problem.structure, problem.likelihood
+    now = structure.condition(result.moments.sites, likelihood.power, result.factorization)
+    return likelihood.scores(now.cavities)
 
 
 @compiled

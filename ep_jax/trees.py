@@ -70,7 +70,13 @@ def finite_rows(tree: Any) -> Bool[Array, " n"]:
 
 def nan_unless(flags: Bool[ArrayLike, "..."], tree: T) -> T:
     """NaN where `flags` is False. A product, since `where` would give a gradient of zero there."""
-    return jax.tree.map(lambda x: x * jnp.where(leading(flags, x), 1.0, jnp.nan), tree)
+
+    def mark(x: Array) -> Array:
+        return (
+            x if jnp.result_type(x).kind == "b" else x * jnp.where(leading(flags, x), 1.0, jnp.nan)
+        )
+
+    return jax.tree.map(mark, tree)
 
 
 def frozen(tree: T) -> T:

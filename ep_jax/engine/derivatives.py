@@ -15,6 +15,7 @@ from ep_jax import trees
 from ep_jax.engine import implicit
 from ep_jax.engine.likelihood import Likelihood
 from ep_jax.engine.problem import Iterate, Problem, sites_share
+from ep_jax.factors.base import is_one
 from ep_jax.families import Distribution, Site
 
 T = TypeVar("T")
@@ -80,12 +81,35 @@ def _(primals: Any, tangents: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
         )
 
     def factors_share(likelihood: Likelihood) -> Array:
-        log_normalizers = likelihood.propose(moments.cavities)[0].log_normalizer
-        return sites_share(log_normalizers, moments.marginals, moments.cavities, likelihood.power)
+        # The marginals stand still, so the cavities move with the power.
+        cavities, power = moments.cavities, likelihood.power
+        if not is_one(power):
+            cavities *= moments.sites ** (problem.likelihood.power - power)
+        log_normalizers = likelihood.propose(cavities)[0].log_normalizer
+        return sites_share(log_normalizers, moments.marginals, cavities, power)
 
     if jax.tree.leaves(tangent.likelihood):
         change += implicit.tangent_of(factors_share, problem.likelihood, tangent.likelihood)
     return stationary_evidence(*primals), change
+
+
+@eqx.filter_custom_jvp
+def moving_evidence(
+    problem: Problem, found: Moments, factorization: Any, value: Float[Array, ""], ok: Array
+) -> Float[Array, ""]:
+    """`value`, the log evidence at the fixed point of a rule under which it is not stationary."""
+    return value
+
+
+@moving_evidence.def_jvp
+def _(primals: Any, tangents: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    problem, found, factorization, _, ok = primals
+
+    def formula(problem: Problem) -> Array:
+        sites = at_fixed_point(problem, found, factorization, ok).sites
+        return problem.log_evidence(problem.evaluate_with(sites, factorization))
+
+    return moving_evidence(*primals), implicit.tangent_of(formula, problem, tangents[0])
 
 
 @eqx.filter_custom_jvp

@@ -95,7 +95,7 @@ def iterate_to_fixed_point(
             [
                 gaps,
                 gaps - resolution.noise(iterate),
-                resolution.error(iterate),
+                resolution.error(iterate) + iterate.doubtful,
                 -iterate.conditioned.cavities.least_precision(),
             ]
         ).max(axis=1)
@@ -155,9 +155,8 @@ def _advance(problem: Problem, last: _Attempt, target: Site, running: Bool[Array
         share = _share(previous.tries, dtype)
         iterate = problem.evaluate(trees.select(share == 0, origin, damp(origin, target, share)))
         now = iterate.conditioned
-        finite = trees.finite_rows((iterate.log_normalizers, iterate.proposals))
         proper = now.cavities.is_proper() & now.marginals.is_proper()
-        faults = jnp.where(proper, jnp.where(finite, 0, Code.NOT_FINITE), Code.IMPROPER)
+        faults = jnp.where(proper, iterate.tilt_faults(), Code.IMPROPER)
         usable = faults.max() == 0
         faults = jnp.where(usable, previous.faults, faults.astype(jnp.int32))
         return _Attempt(iterate, previous.tries + 1, faults, usable)
@@ -199,14 +198,17 @@ def _status(
     errors = resolution.error(attempt.iterate)
     blocked = ~attempt.usable | (~last.converged & (attempt.tries > 1))
     unresolved = attempt.usable & (errors.max() > resolution.LIMIT)
+    inaccurate = attempt.usable & attempt.iterate.doubtful.any()
 
     code = jnp.where(jnp.isfinite(log_evidence), Code.CONVERGED, Code.NOT_FINITE)
     code = jnp.where(last.converged, code, Code.NOT_CONVERGED)
     code = jnp.where(blocked, attempt.faults.max(), code)
+    code = jnp.where(inaccurate, Code.INACCURATE, code)
     code = jnp.where(unresolved, Code.UNRESOLVED, code)
     code = jnp.where(valid, code, Code.INVALID_INPUT)
 
     # Among the sites at fault, blame the one that wants to move most.
     gaps = jnp.where(attempt.usable, problem.gaps(attempt.iterate), 0)
-    blame = jnp.where(unresolved, errors, jnp.where(blocked & (attempt.faults == 0), -1, gaps))
+    blame = jnp.where(blocked & (attempt.faults != attempt.faults.max()), -1, gaps)
+    blame = jnp.where(unresolved, errors, jnp.where(inaccurate, attempt.iterate.doubtful, blame))
     return Status(code.astype(jnp.int32), jnp.argmax(blame).astype(jnp.int32))

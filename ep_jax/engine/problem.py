@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine.likelihood import Likelihood
+from ep_jax.engine.status import Code
 from ep_jax.factors.base import Factor, Power
 from ep_jax.families import Distribution, Site
 from ep_jax.priors.base import Conditioned, Prior, Structure
@@ -20,6 +21,8 @@ class Iterate(NamedTuple):
     Attributes:
         log_normalizers: of each site's tilted density.
         proposals: the sites that undamped updates would give.
+        error: what numerical integration may have left in each proposal, as a gap.
+        doubtful: where that is too much.
     """
 
     sites: Site
@@ -27,6 +30,14 @@ class Iterate(NamedTuple):
     conditioned: Conditioned
     log_normalizers: Float[Array, " n"]
     proposals: Site
+    error: Float[Array, " n"]
+    doubtful: Bool[Array, " n"]
+
+    def tilt_faults(self) -> Int[Array, " n"]:
+        """The `Code` of each site whose step is not finite, and 0 for the others."""
+        finite = trees.finite_rows((self.log_normalizers, self.proposals))
+        code = jnp.where(self.log_normalizers == -jnp.inf, Code.IMPOSSIBLE, Code.NOT_FINITE)
+        return jnp.where(finite, 0, jnp.where(self.doubtful, Code.INACCURATE, code))
 
 
 class Problem(eqx.Module):
@@ -37,7 +48,8 @@ class Problem(eqx.Module):
 
     def __init__(self, prior: Prior, factors: tuple[Factor, ...], power: Power) -> None:
         self.likelihood = Likelihood(factors, power, prior.size)
-        self.structure = prior.prepare(self.likelihood.size)
+        structure = prior.prepare(self.likelihood.size)
+        self.structure = structure.for_contrasts() if self.likelihood.contrasts else structure
 
     def neutral(self) -> Site:
         return self.structure.marginals().neutral()
@@ -62,7 +74,11 @@ class Problem(eqx.Module):
         power = self.likelihood.power
         conditioned = self.structure.condition(sites, power, factorization)
         tilted, proposals = self.likelihood.propose(conditioned.cavities)
-        return Iterate(sites, factorization, conditioned, tilted.log_normalizer, proposals)
+        assert tilted.error is not None and tilted.doubtful is not None
+        accuracy = tilted.error / jax.lax.stop_gradient(power), tilted.doubtful
+        return Iterate(
+            sites, factorization, conditioned, tilted.log_normalizer, proposals, *accuracy
+        )
 
     def gaps(self, iterate: Iterate) -> Float[Array, " n"]:
         """The distance between each site's tilted and marginal moments, undamped.

@@ -24,6 +24,7 @@ def default_tolerance(dtype: jnp.dtype) -> float:
 def noise(iterate: Iterate) -> Float[Array, " n"]:
     """A bound on the gap that rounding alone can keep up at each site."""
     now = iterate.conditioned
-    # A factor's own formulas may lose up to three digits.
-    tilting = 1000 * jnp.finfo(now.rounding.dtype).eps
+    # A factor's own formulas may lose up to three digits, and a quadrature what it reports.
+    eps = jnp.finfo(now.rounding.dtype).eps
+    tilting = 1000 * eps + jnp.minimum(iterate.error, 100 * eps**0.5)
     return jnp.minimum(8 * (now.rounding + now.marginals.rounding()) + tilting, 4 * LIMIT)

@@ -70,5 +70,5 @@ class OnePass(Schedule):
     """A schedule that seeks no fixed point. It is differentiated through its pass."""
 
     @abc.abstractmethod
-    def run(self, problem: Problem) -> tuple[Site, Float[Array, ""]]:
-        """The sites, and the schedule's own estimate of the log evidence."""
+    def run(self, problem: Problem) -> tuple[Site, Float[Array, " n"]]:
+        """The sites, and each one's term in the schedule's own estimate of the log evidence."""

@@ -94,14 +94,19 @@ def differentiable(problem: Problem, options: Options, result: Result) -> Result
     if isinstance(options.schedule, Iterative):
         # The checkpoint keeps a gradient of the evidence alone from storing the moments' matrices.
         attach = eqx.filter_checkpoint(derivatives.at_fixed_point)
-        result = result._replace(moments=attach(problem, result.moments, result.factorization, ok))
-        result = result._replace(log_evidence=evidence(problem, result))
+        moving = result._replace(moments=attach(problem, result.moments, result.factorization, ok))
+        source = moving if problem.likelihood.stationary else result
+        result = moving._replace(log_evidence=evidence(problem, source))
     moments, log_evidence = derivatives.nan_derivatives_unless(ok, result[:2])
     return result._replace(moments=moments, log_evidence=log_evidence)
 
 
 def evidence(problem: Problem, result: Result) -> Float[Array, ""]:
     """The log evidence at a fixed point, with one more derivative than `result.moments` has."""
+    if not problem.likelihood.stationary:
+        return derivatives.moving_evidence(
+            problem, result.moments, result.factorization, result.log_evidence, result.status.ok
+        )
     return derivatives.stationary_evidence(
         problem, result.moments, result.factorization, result.log_evidence
     )
@@ -112,15 +117,17 @@ def _one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Res
     name = type(options.schedule).__name__
     if options.init is not None or not is_one(options.power):
         raise ValueError(f"{name} makes one pass from the prior, and takes no init or power")
-    sites, log_evidence = options.schedule.run(problem)
+    sites, log_normalizers = options.schedule.run(problem)
+    log_evidence = log_normalizers.sum()
     iterate = problem.evaluate(sites)
 
     seen, fixed = trees.frozen((iterate, problem))
     proper, errors = seen.conditioned.marginals.is_proper(), resolution.error(seen)
-    finite = trees.finite_rows(seen.sites)
+    finite = trees.finite_rows((seen.sites, log_normalizers))
+    impossible = log_normalizers[jnp.argmin(finite)] == -jnp.inf
     code = jnp.where(errors.max() > resolution.LIMIT, Code.UNRESOLVED, Code.COMPLETED)
     code = jnp.where(proper.all(), code, Code.IMPROPER)
-    code = jnp.where(finite.all() & jnp.isfinite(log_evidence), code, Code.NOT_FINITE)
+    code = jnp.where(finite.all(), code, jnp.where(impossible, Code.IMPOSSIBLE, Code.NOT_FINITE))
     site = jnp.where(finite.all(), jnp.argmax(errors), jnp.argmin(finite))
     status = Status(
         jnp.where(valid, code, Code.INVALID_INPUT).astype(jnp.int32), site.astype(jnp.int32)

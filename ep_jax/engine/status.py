@@ -16,9 +16,11 @@ class Code(enum.IntEnum):
     NOT_CONVERGED = 2
     IMPROPER = 3
     NOT_FINITE = 4
-    UNRESOLVED = 5
-    FIT_NOT_CONVERGED = 6
-    INVALID_INPUT = 7
+    INACCURATE = 5
+    IMPOSSIBLE = 6
+    UNRESOLVED = 7
+    FIT_NOT_CONVERGED = 8
+    INVALID_INPUT = 9
 
     @property
     def label(self) -> str:
@@ -29,7 +31,8 @@ class Status(eqx.Module):
     """The end of a run, or of each run in a batch. It prints as its name, and compares with one.
 
     The names are "converged" and "completed", and for a failed run "not converged", "improper",
-    "not finite", "unresolved", "invalid input" and "fit not converged".
+    "not finite", "inaccurate", "impossible", "unresolved", "invalid input" and
+    "fit not converged".
 
     Attributes:
         code: the number behind the name.

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
-from ep_jax.factors.base import Factor, Power, Tilted, tilt_sites
+from ep_jax.factors.base import Factor, Power, Tilted, prepared, tilt_sites, trusted
 from ep_jax.families import Distribution, Site
 from ep_jax.fields import checked, is_valid
 from ep_jax.inputs import Numbers, cast, dtype_of
@@ -29,14 +29,14 @@ def cavity(marginal: Distribution, site: Site, power: Numbers = 1.0) -> Distribu
 def tilt(factor: Factor, cavity: Distribution, power: Numbers = 1.0) -> Tilted:
     """The log normaliser and moments of `cavity × factor^power`, at each of the factor's sites.
 
-    They are NaN where the cavity is improper.
+    They are NaN where the cavity is improper, or the integral could not be done. A weight below
+    1 multiplies the power.
 
     >>> tilted = ep.tilt(ep.factors.Step(True), ep.Normal(0.0, variance=1.0))
     >>> print(f"{jnp.exp(tilted.log_normalizer):.1f} {tilted.mean:.4f}")
     0.5 0.7979
     """
-    dtype = dtype_of(cavity)
-    return _tilt(*cast((_single(factor), cavity), dtype), as_power(power, dtype))
+    return _tilt(*prepared(_single(factor), cavity), as_power(power, dtype_of(cavity)))
 
 
 def project(tilted: Tilted) -> Distribution:
@@ -65,17 +65,20 @@ def damp(site: Site, proposal: Site, step_size: ArrayLike) -> Site:
     return site ** (1 - step_size) * proposal**step_size
 
 
-def propose(factor: Factor, cavity: Distribution, power: Power) -> tuple[Tilted, Site]:
+def propose(
+    factor: Factor, cavity: Distribution, exponent: Power, share: Power
+) -> tuple[Tilted, Site]:
     """Put the true factor in the site's place, match moments, and divide the cavity out again."""
-    tilted = tilt_sites(factor, cavity, power)
-    return tilted, _divide(tilted, cavity, power)
+    tilted = tilt_sites(factor, cavity, exponent)
+    return tilted, _divide(tilted, cavity, share)
 
 
 def refine(
     factor: Factor, cavity: Distribution, site: Site, *, power: Power, step_size: ArrayLike
 ) -> Site:
     """The step from a cavity. Sweeps call its two halves, to judge the gap in between."""
-    return damp(site, propose(factor, cavity, power)[1], step_size)
+    tilted, proposal = propose(factor, cavity, *factor.powers(power))
+    return damp(site, trees.nan_unless(trusted(tilted), proposal), step_size)
 
 
 def update(
@@ -88,7 +91,7 @@ def update(
     """One EP update of a site, or of a batch of sites, each on its own marginal.
 
     `step_size` is the share of the proposed change that is taken; 1 is undamped. The new site is
-    NaN where the cavity is improper.
+    NaN where the cavity is improper. With a weight, the site holds all the tied copies.
 
     >>> site = ep.update(ep.factors.Step(True), ep.Normal(0.0, variance=1.0), ep.Normal.site())
     >>> print(f"{site.precision:.4f} {site.precision_mean:.4f}")
@@ -96,9 +99,8 @@ def update(
     """
     dtype = dtype_of(marginal)
     step_size = checked(step_size, "step_size", constraints.between(0.0, 1.0))
-    return _update(
-        *cast((_single(factor), marginal, site, step_size), dtype), as_power(power, dtype)
-    )
+    model = prepared(_single(factor), marginal)
+    return _update(*model, *cast((site, step_size), dtype), as_power(power, dtype))
 
 
 def _single(factor: Factor) -> Factor:
@@ -115,16 +117,21 @@ def as_power(power: Numbers, dtype: np.dtype) -> Power:
 
 @compiled
 def _tilt(factor: Factor, cavity: Distribution, power: Power) -> Tilted:
-    tilted = tilt_sites(factor.cleaned(), cavity, power)
-    return _if_meaningful(tilted, tilted.matched, factor, cavity)
+    clean = factor.cleaned()
+    tilted = tilt_sites(clean, cavity, clean.powers(power)[0])
+    shown = _if_meaningful(
+        trees.nan_unless(trusted(tilted), tilted), tilted.matched, factor, cavity
+    )
+    return trees.replace(shown, error=tilted.error)
 
 
 @compiled
 def _update(
     factor: Factor, marginal: Distribution, site: Site, step_size: Array, power: Power
 ) -> Site:
-    rest = marginal / site**power
-    new = refine(factor.cleaned(), rest, site, power=power, step_size=step_size)
+    clean = factor.cleaned()
+    rest = marginal / site ** clean.powers(power)[1]
+    new = refine(clean, rest, site, power=power, step_size=step_size)
     return _if_meaningful(new, rest * new, factor, rest)
 
 

@@ -9,13 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from ep_jax import trees
+from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
 from ep_jax.constraints import Constraint
 from ep_jax.families import Distribution, Normal, Site
-from ep_jax.fields import Declared, Rule, declarations, field, is_valid
+from ep_jax.fields import Declared, Rule, field, is_valid
 from ep_jax.inputs import Numbers, cast, dtype_of
 
 Power: TypeAlias = Float[Array, "..."] | float
@@ -36,11 +36,15 @@ class Tilted(eqx.Module):
         matched: the member of the cavity's family that has its moments.
         ratio: `matched / cavity`. Optional: that quotient cancels for a weak site, so a factor
             that has a better formula gives it here.
+        error: an estimate, as a gap, of what numerical integration left in the moments.
+        doubtful: whether that is too much. A run that ends at such a site has failed.
     """
 
     log_normalizer: Float[Array, "*batch"]
     matched: Distribution
     ratio: Site | None = None
+    error: Float[Array, "*batch"] | None = None
+    doubtful: Bool[Array, "*batch"] | None = None
 
     @property
     def mean(self) -> Array:
@@ -55,6 +59,8 @@ class Factor(Declared):
     """A likelihood or constraint. To write one, declare its fields and give `tilt`.
 
     Every factor takes `mask=`. False switches a site off exactly, and its data may then be NaN.
+    Every factor takes `weight=` too. A weight of `w` is `w` tied copies of the site, so 2 is the
+    row entered twice. A weight below 1 is a power of the factor, and 0 switches the site off.
 
     >>> class Exponential(ep.factors.Factor):
     ...     '''exp(y · f)'''
@@ -69,13 +75,42 @@ class Factor(Declared):
     """
 
     mask: Float[Array, "*n"] | None = field("data", constraint=_SWITCH, default=None, kw_only=True)
+    weight: Float[Array, "*n"] | None = field(
+        "data", constraint=constraints.non_negative, default=None, kw_only=True
+    )
 
     log_concave: ClassVar[bool] = False
-    """A promise that spares the default schedule from compiling its most cautious updates."""
+    """A promise that spares quadrature its search for modes, and the default its caution."""
+    stationary: ClassVar[bool] = True
+    """Whether the moments are exactly the derivatives of the log normaliser in the cavity."""
+    contrasts: ClassVar[bool] = False
+    """A promise that at power 1 a site's precision is `diag(p) − p pᵀ / Σp`, with `p ≥ 0`."""
 
     @abc.abstractmethod
     def tilt(self, cavity: Any, power: Power) -> Tilted:
         """The normaliser and moments of `cavity × factor^power`, written for one site."""
+
+    def tilt_each(self, cavities: Any, power: Power) -> Tilted:
+        """`tilt` along the first axis of the cavities, the per-site fields and an array `power`."""
+
+        def one_site(rows: dict[str, Array], cavity: Distribution, exponent: Any) -> Tilted:
+            tilted = self.updated(**rows).tilt(cavity, 1.0 if exponent is None else exponent)
+            if jnp.ndim(tilted.log_normalizer):
+                raise ValueError(
+                    f"{type(self).__name__}.tilt must give one site's moments. Declare each field "
+                    "that has one value a site with ep.field."
+                )
+            return tilted
+
+        return jax.vmap(one_site)(self.per_site(), cavities, None if is_one(power) else power)
+
+    def log_density(self, f: Array) -> Float[Array, ""]:
+        """The logarithm of one site's factor at the latent value `f`, without its weight."""
+        raise NotImplementedError(f"{type(self).__name__} defines no log_density")
+
+    def traced(self, example: Float[np.ndarray, "*event"]) -> Self:
+        """The factor as it stands now, for latent values like `example`. Called outside `jit`."""
+        return self
 
     @property
     def family(self) -> type[Distribution]:
@@ -93,7 +128,7 @@ class Factor(Declared):
         """The log density of each row's data under `latent`, and zero where it is masked."""
         if self.size is not None and self.size > 1 and latent.batch_shape == (self.size, 1):
             latent = jax.tree.map(lambda x: x[:, 0], latent.broadcast(latent.batch_shape))
-        return _log_predictive(*cast((self, latent), dtype_of(latent)))
+        return _log_predictive(*prepared(self, latent))
 
     def for_new_rows(self, latent: Distribution, names: list[str], **per_row: Numbers) -> list[Any]:
         """The fields `names` for `predictive`: from `per_row` if there, else the shared value."""
@@ -103,11 +138,11 @@ class Factor(Declared):
         for name in set(names) - per_row.keys():
             if name in self.per_site():
                 raise ValueError(f"{owner} needs {name}= for the new rows, as it varies by site")
-        declared = declarations(type(self))
+        declared = self.declared()
         unused = {
             n: np.asarray(declared[n].constraint.example) for n in self.per_site().keys() - names
         }
-        new = trees.replace(self, **(unused | {"mask": None} | per_row))
+        new = self.updated(**(unused | {"mask": None, "weight": None} | per_row))
         if per_row:
             Declared.__check_init__(new)
         new.batch_shape_with(latent)
@@ -115,7 +150,7 @@ class Factor(Declared):
 
     def per_site(self) -> dict[str, Any]:
         """The fields that have one value a site."""
-        ranks = declarations(type(self))
+        ranks = self.declared()
         return {n: v for n, v in self.arrays().items() if np.ndim(v) > (ranks[n].rank or 0)}
 
     @property
@@ -135,7 +170,7 @@ class Factor(Declared):
     def reshaped(self) -> dict[str, Any]:
         columns, sizes = {}, {}
         for name, value in self.per_site().items():
-            rank = declarations(type(self))[name].rank
+            rank = self.declared()[name].rank
             if not rank and value.shape[1:] == (1,):
                 columns[name] = value[:, 0]
             elif value.ndim > (2 if rank is None else rank + 1):
@@ -158,23 +193,42 @@ class Factor(Declared):
 
     def take(self, indices: Int[Array, " k"]) -> Self:
         """The factor of the sites `indices`."""
-        return trees.replace(self, **trees.take(self.per_site(), indices))
+        return self.updated(**trees.take(self.per_site(), indices))
 
     def cleaned(self) -> Self:
-        """Masked rows overwritten with a valid one, or their NaN would reach the gradient."""
-        if self.mask is None:
+        """Masked rows overwritten with a valid one, or their NaN would reach the gradient.
+
+        Rows with a weight of zero become masked ones.
+        """
+        mask, rows = self.mask, {}
+        if self.weight is not None:
+            mask = (self.weight != 0) * (jnp.ones_like(self.weight) if mask is None else mask)
+            rows["weight"] = jnp.where(mask != 0, self.weight, 1)
+        if mask is None:
             return self
-        on = jnp.atleast_1d(self.mask != 0)
-        rows = {}
+        on = jnp.atleast_1d(mask != 0)
         for name, value in self.per_site().items():
-            example = declarations(type(self))[name].constraint.example
+            example = self.declared()[name].constraint.example
             stand_in = jnp.where(on.any(), trees.take(value, jnp.argmax(on)), example)
-            rows[name] = value if name == "mask" else trees.select(on, value, stand_in)
-        return trees.replace(self, **rows)
+            rows.setdefault(name, trees.select(on, value, stand_in))
+        return self.updated(**(rows | {"mask": mask}))
+
+    def powers(self, power: Power) -> tuple[Power, Power]:
+        """The exponent of the factor, and the share of its tied sites that the cavity removes."""
+        if self.weight is None:
+            return power, power
+        return power * jnp.minimum(self.weight, 1), power / jnp.maximum(self.weight, 1)
+
+
+def prepared(factor: Factor, latent: Distribution) -> tuple[Factor, Distribution]:
+    """Both in the dtype of `latent`, ready to enter `jit`."""
+    dtype = dtype_of(latent)
+    example = np.zeros(latent.event_shape, dtype)
+    return cast((factor.traced(example), latent), dtype)
 
 
 def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
-    """`factor.tilt` at every site, with `ratio` filled in. The factor must be `cleaned`."""
+    """`factor.tilt` at every site, with every field filled in. The factor must be `cleaned`."""
     if not isinstance(cavities, factor.family):
         raise ValueError(
             f"{type(factor).__name__} acts on a {factor.family.__name__}, "
@@ -187,30 +241,33 @@ def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
         event = x.shape[leading_axes:]
         return jnp.broadcast_to(x, shape + event).reshape(count, *event)
 
-    def one_site(rows: dict[str, Array], cavity: Distribution, exponent: Array | None) -> Tilted:
-        own = trees.replace(factor, **rows)
-        tilted = own.tilt(cavity, 1.0 if exponent is None else exponent)
-        if jnp.ndim(tilted.log_normalizer):
-            raise ValueError(
-                f"{type(factor).__name__}.tilt must give one site's moments. Declare each field "
-                "that has one value a site with ep.field."
-            )
-        if tilted.ratio is None:
-            tilted = trees.replace(tilted, ratio=tilted.matched / cavity)
-        if own.mask is None:
-            return tilted
-        untouched = Tilted(jnp.zeros_like(tilted.log_normalizer), cavity, cavity.neutral())
-        return trees.select(own.mask != 0, tilted, untouched)
-
-    tilted = jax.vmap(one_site)(
-        {name: flat(value, 1) for name, value in factor.per_site().items()},
-        jax.tree.map(lambda x: flat(x, rank), cavities.broadcast(shape)),
-        None if is_one(power) else flat(jnp.asarray(power), np.ndim(power)),
+    factor = factor.updated(**{name: flat(x, 1) for name, x in factor.per_site().items()})
+    cavities = jax.tree.map(lambda x: flat(x, rank), cavities.broadcast(shape))
+    found = factor.tilt_each(
+        cavities, power if is_one(power) else flat(jnp.asarray(power), np.ndim(power))
     )
+
+    zeros = jnp.zeros_like(found.log_normalizer)
+    untouched = Tilted(zeros, cavities, cavities.neutral(), zeros, jnp.zeros(count, bool))
+    tilted = Tilted(
+        found.log_normalizer,
+        found.matched,
+        found.matched / cavities if found.ratio is None else found.ratio,
+        zeros if found.error is None else jax.lax.stop_gradient(found.error),
+        untouched.doubtful if found.doubtful is None else found.doubtful,
+    )
+    if factor.mask is not None:
+        tilted = trees.select(factor.mask != 0, tilted, untouched)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), tilted)
+
+
+def trusted(tilted: Tilted) -> Bool[Array, "*batch"]:
+    """Where a result of `tilt_sites` may be shown."""
+    assert tilted.doubtful is not None
+    return ~tilted.doubtful
 
 
 @compiled
 def _log_predictive(factor: Factor, latent: Distribution) -> Float[Array, "*batch"]:
     tilted = tilt_sites(factor.cleaned(), latent, 1.0)
-    return trees.nan_unless(is_valid(factor), tilted.log_normalizer)
+    return trees.nan_unless(is_valid(factor) & trusted(tilted), tilted.log_normalizer)

@@ -47,18 +47,23 @@ class Probit(Binary):
 
     log_concave: ClassVar[bool] = True
 
-    def __init__(self, y: Numbers, *, mask: Numbers = None) -> None:
+    def __init__(self, y: Numbers, *, mask: Numbers = None, weight: Numbers = None) -> None:
         self.y = y
-        self.mask = mask
+        self.mask, self.weight = mask, weight
 
     def tilt(self, cavity: Normal, power: Power) -> Tilted:
         if not is_one(power):
             raise NotImplementedError("Probit supports power=1 only")
         return _tilt_by_sign(cavity, self.sign, noise=1.0)
 
+    def log_density(self, f: Array) -> Float[Array, ""]:
+        return truncation.above(-self.sign * f).log_mass
+
     def predictive(self, latent: Normal, **per_row: Numbers) -> Bernoulli:
         self.for_new_rows(latent, [], **per_row)
-        return Bernoulli(jnp.exp(build(Probit, y=np.ones(()), mask=None).log_predictive(latent)))
+        return Bernoulli(
+            jnp.exp(build(Probit, y=np.ones(()), mask=None, weight=None).log_predictive(latent))
+        )
 
 
 class Step(Binary):
@@ -73,10 +78,12 @@ class Step(Binary):
 
     flip: Float[Array, "*n"] = field("parameter", constraint=constraints.between(0.0, 0.5))
 
-    def __init__(self, y: Numbers, flip: Numbers = 0.0, *, mask: Numbers = None) -> None:
+    def __init__(
+        self, y: Numbers, flip: Numbers = 0.0, *, mask: Numbers = None, weight: Numbers = None
+    ) -> None:
         self.y = y
         self.flip = flip
-        self.mask = mask
+        self.mask, self.weight = mask, weight
 
     def tilt(self, cavity: Normal, power: Power) -> Tilted:
         # The factor is floor + rise · [the sign is right]: a mixture of the cavity and its cut.
@@ -106,10 +113,15 @@ class Step(Binary):
         ratio = normal_site(precision, precision * mean + slope)
         return Tilted(log_top + jnp.log(total), normal(mean, variance), ratio)
 
+    def log_density(self, f: Array) -> Float[Array, ""]:
+        return jnp.log(jnp.where(self.sign * f > 0, 1 - self.flip, self.flip))
+
     def predictive(self, latent: Normal, **per_row: Numbers) -> Bernoulli:
         (flip,) = self.for_new_rows(latent, ["flip"], **per_row)
         return Bernoulli(
-            jnp.exp(build(Step, y=np.ones(()), flip=flip, mask=None).log_predictive(latent))
+            jnp.exp(
+                build(Step, y=np.ones(()), flip=flip, mask=None, weight=None).log_predictive(latent)
+            )
         )
 
 

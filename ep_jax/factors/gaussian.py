@@ -31,10 +31,12 @@ class Gaussian(Factor):
 
     log_concave: ClassVar[bool] = True
 
-    def __init__(self, y: Numbers, *, variance: Numbers = 1.0, mask: Numbers = None) -> None:
+    def __init__(
+        self, y: Numbers, *, variance: Numbers = 1.0, mask: Numbers = None, weight: Numbers = None
+    ) -> None:
         self.y = y
         self.variance = variance
-        self.mask = mask
+        self.mask, self.weight = mask, weight
 
     @property
     def family(self) -> type[Distribution]:
@@ -54,6 +56,9 @@ class Gaussian(Factor):
                 jnp.eye(self.y.size, dtype=noise.dtype) / noise, self.y / noise
             )
         return Tilted(log_normalizer, cavity * site, site)
+
+    def log_density(self, f: Array) -> Float[Array, ""]:
+        return normal(f, self.variance).log_prob(self.y).sum()
 
     def predictive(self, latent: Normal | MultivariateNormal, **per_row: Numbers) -> Distribution:
         return _with_noise(latent, *self.for_new_rows(latent, ["variance"], **per_row))

@@ -34,10 +34,12 @@ class Interval(Factor):
 
     log_concave: ClassVar[bool] = True
 
-    def __init__(self, lower: Numbers, upper: Numbers, *, mask: Numbers = None) -> None:
+    def __init__(
+        self, lower: Numbers, upper: Numbers, *, mask: Numbers = None, weight: Numbers = None
+    ) -> None:
         self.lower = lower
         self.upper = upper
-        self.mask = mask
+        self.mask, self.weight = mask, weight
 
     def relations(self) -> Iterator[Rule]:
         yield Rule("lower", "below upper", self.lower < self.upper)
@@ -61,7 +63,10 @@ class Interval(Factor):
         ratio = normal_site(precision, precision * mean + z.mean / scale)
         return Tilted(z.log_mass, normal(mean, variance), ratio)
 
+    def log_density(self, f: Array) -> Float[Array, ""]:
+        return jnp.log(((self.lower < f) & (f < self.upper)).astype(f.dtype))
+
     def predictive(self, latent: Normal, **per_row: Numbers) -> Bernoulli:
         lower, upper = self.for_new_rows(latent, ["lower", "upper"], **per_row)
-        bounds = trees.build(Interval, lower=lower, upper=upper, mask=None)
+        bounds = trees.build(Interval, lower=lower, upper=upper, mask=None, weight=None)
         return Bernoulli(jnp.exp(bounds.log_predictive(latent)))

@@ -47,6 +47,7 @@ class Distribution(Declared):
     """
 
     site: ClassVar[type[Site]]
+    event_rank: ClassVar[int] = 0
     mean: eqx.AbstractVar[Array]
     variance: eqx.AbstractVar[Array]
     covariance: eqx.AbstractVar[Array]
@@ -76,6 +77,11 @@ class Distribution(Declared):
         moves = [jnp.abs(leaf) for leaf in jax.tree.leaves(self.standardize(change))]
         moves = [x.max(axis=range(rank, x.ndim)) if x.ndim > rank else x for x in moves]
         return jax.tree.reduce(jnp.maximum, moves)
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one value."""
+        return jnp.shape(self.mean)[jnp.ndim(self.mean) - self.event_rank :]
 
     @property
     @abc.abstractmethod

@@ -75,6 +75,7 @@ class MultivariateNormal(Distribution):
     """
 
     site: ClassVar[type[MultivariateNormalSite]] = MultivariateNormalSite
+    event_rank: ClassVar[int] = 1
     mean: Float[Array, "*batch d"] = field("data", rank=None)
     covariance: Float[Array, "*batch d d"] = field("data", rank=None)
 

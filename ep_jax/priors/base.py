@@ -106,6 +106,10 @@ class Structure(eqx.Module):
     def sketch(self) -> Surrogate:
         """A surrogate that is roughly right anywhere, to find a start on."""
 
+    def for_contrasts(self) -> "Structure":
+        """The same prior, free to assume that every site's precision is `diag(p) − p pᵀ / Σp`."""
+        return self
+
 
 class Prior(Declared):
     """A prior as users state it."""
@@ -114,6 +118,11 @@ class Prior(Declared):
     @abc.abstractmethod
     def size(self) -> int | None:
         """The number of sites, or `None` if any number will do."""
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of the value that one site sees."""
+        return ()
 
     @abc.abstractmethod
     def prepare(self, size: int) -> Structure:

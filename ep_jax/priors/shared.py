@@ -29,6 +29,10 @@ class Shared(Prior):
     def size(self) -> None:
         return None
 
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.variable.event_shape
+
     def prepare(self, size: int) -> "SharedStructure":
         if self.variable.batch_shape:
             raise ValueError(

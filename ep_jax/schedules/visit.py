@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from ep_jax import trees
 from ep_jax.engine.likelihood import Likelihood
 from ep_jax.engine.step import damp
-from ep_jax.factors.base import is_one
+from ep_jax.factors.base import is_one, trusted
 from ep_jax.families import Site
 from ep_jax.priors.base import Tracker
 
@@ -57,7 +57,9 @@ def visit(
         if block > 1 or not is_one(likelihood.power):
             share = _proper_share(*trees.frozen((local, place, new / old)))
             new, moves = damp(old, new, share), moves & (share == 1)
-        log_normalizers = trees.nan_unless(cavities.is_proper(), tilted.log_normalizer)
+        log_normalizers = trees.nan_unless(
+            cavities.is_proper() & trusted(tilted), tilted.log_normalizer
+        )
         return local.absorb(place, new / old), Visited(new, log_normalizers, ~moves)
 
     @eqx.filter_checkpoint
