@@ -3,6 +3,7 @@
 Before JAX 0.12, a batched LAPACK call on the CPU blocks one of XLA's threads while the others do
 its work. As many such calls at once as there are cores then wait for ever, whether they come from
 one run or from several in a user's program. So there the matrices of a batch are taken in turn.
+Small matrices go to `small` instead, whose arithmetic can be batched.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ep_jax import small
 from ep_jax.linalg import diagonal, matmul, on_diagonal, symmetric, with_diagonal
+
+# The sizes up to which written-out arithmetic beats LAPACK on a batch.
+_SMALL = 8
+_SMALL_EIGEN = 5
 
 
 def in_turn(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,26 +30,37 @@ def in_turn(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays: lax.platform_dependent(*arrays, cpu=looped, default=fn)
 
 
-def _linear_solve(A: Array, B: Array, routine: Callable[..., Array]) -> Array:
+def _by_size(A: Array, written_out: Any, lapack: Any, limit: int = _SMALL) -> Callable[..., Any]:
+    return written_out if 0 < A.shape[-1] <= limit else in_turn(lapack)
+
+
+def _linear_solve(A: Array, B: Array, routine: Callable[[bool], Callable[..., Array]]) -> Array:
+    """`routine(flip)` solves with one matrix, or with `flip` its transpose."""
+
     def one(A: Array, B: Array) -> Array:
         known = lax.stop_gradient(A)
         return lax.custom_linear_solve(
             lambda x: matmul(A, x),
             B.astype(jnp.result_type(A, B)),
-            lambda _, right: in_turn(lambda M, R: routine(M, R, False))(known, right),
-            lambda _, right: in_turn(lambda M, R: routine(M, R, True))(known, right),
+            lambda _, right: routine(False)(known, right),
+            lambda _, right: routine(True)(known, right),
         )
 
     return jnp.vectorize(one, signature="(n,n),(n,k)->(n,k)")(A, B)
 
 
 def solve(A: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
-    return _linear_solve(A, B, lambda M, R, flip: jnp.linalg.solve(M.T if flip else M, R))
+    one = _by_size(A, small.solve, jnp.linalg.solve)
+    return _linear_solve(A, B, lambda flip: lambda M, R: one(M.T if flip else M, R))
 
 
 def solve_lower(L: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
-    def routine(M: Array, R: Array, flip: bool) -> Array:
-        return jax.scipy.linalg.solve_triangular(M, R, lower=True, trans=int(flip))
+    def routine(flip: bool) -> Callable[..., Array]:
+        return _by_size(
+            L,
+            lambda M, R: small.solve_lower(M, R, flip),
+            lambda M, R: jax.scipy.linalg.solve_triangular(M, R, lower=True, trans=int(flip)),
+        )
 
     return _linear_solve(L, B, routine)
 
@@ -54,8 +71,9 @@ def inverse(A: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
 
 @jax.custom_jvp
 def cholesky(A: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
-    """The lower factor, and NaN if there is none."""
-    return jnp.vectorize(in_turn(jnp.linalg.cholesky), signature="(n,n)->(n,n)")(A)
+    """The lower factor. If there is none it holds NaN, always in its last entry."""
+    one = _by_size(A, small.cholesky, jnp.linalg.cholesky)
+    return jnp.vectorize(one, signature="(n,n)->(n,n)")(A)
 
 
 @cholesky.defjvp
@@ -68,7 +86,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 def eigen(A: Float[Array, "... n n"]) -> tuple[Float[Array, "... n"], Float[Array, "... n n"]]:
     """The rising eigenvalues and the eigenvectors of a symmetric matrix, with no derivative."""
-    one = in_turn(lambda M: tuple(jnp.linalg.eigh(M)))
+    one = _by_size(A, small.eigen, lambda M: tuple(jnp.linalg.eigh(M)), _SMALL_EIGEN)
     return jnp.vectorize(one, signature="(n,n)->(n),(n,n)")(lax.stop_gradient(A))
 
 
