@@ -12,14 +12,18 @@ from ep_jax.infer import infer, log_evidence, sweep
 from ep_jax.posterior import Posterior
 from ep_jax.priors.gp import GP
 from ep_jax.priors.latent_gaussian import LatentGaussian
+from ep_jax.priors.observed import Derivatives
+from ep_jax.rows import Rows
 
 __all__ = [
     "GP",
+    "Derivatives",
     "InferenceError",
     "LatentGaussian",
     "MultivariateNormal",
     "Normal",
     "Posterior",
+    "Rows",
     "Tilted",
     "cavity",
     "constrain",

@@ -32,7 +32,9 @@ def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Fa
         on_numbers = factors[0].family is Normal
     if isinstance(prior, MultivariateNormal) and on_numbers and not prior.batch_shape:
         # A factor on one number can only mean one site a coordinate.
-        prior = trees.build(LatentGaussian, mean=prior.mean, covariance=prior.covariance)
+        prior = trees.build(
+            LatentGaussian, mean=prior.mean, covariance=prior.covariance, observe=None
+        )
     elif isinstance(prior, Distribution):
         prior = trees.build(Shared, variable=prior)
     elif not isinstance(prior, Prior):

@@ -59,6 +59,14 @@ class Kernel(Declared):
         """Whether it is known to be a covariance, and to lose nothing to float32 inputs."""
         return False
 
+    def rough_columns(self, width: int) -> set[int]:
+        """The columns, among `width`, along which its functions are known to have no derivative."""
+        return set().union(*(part.rough_columns(width) for part in self.parts()))
+
+    def parts(self) -> list["Kernel"]:
+        """The kernels that it is made of."""
+        return [part for part in vars(self).values() if isinstance(part, Kernel)]
+
 
 @compiled
 def _matrix(kernel: Kernel, a: Points, b: Points | None = None) -> Float[Array, "n m"]:
@@ -75,8 +83,7 @@ class MatrixKernel(Kernel):
         return self.matrix(Points(x1.reshape(1, -1)), Points(x2.reshape(1, -1)))[0, 0]
 
     def is_built_in(self) -> bool:
-        parts = [part for part in vars(self).values() if isinstance(part, Kernel)]
-        return all(part.is_built_in() for part in parts)
+        return all(part.is_built_in() for part in self.parts())
 
 
 class Sum(MatrixKernel):

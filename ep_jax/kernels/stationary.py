@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -40,10 +41,30 @@ class RBF(Stationary):
         return jnp.exp(-r2 / 2)
 
 
-def _matern(x2: Array, polynomial: Callable[[Array], Array | float], slope: float) -> Array:
-    """`polynomial(x) · exp(−x)`, and `1 − slope · x²` at zero, where the root has no derivative."""
+def _matern(x2: Array, polynomial: Callable[[Array], Array | float]) -> Array:
+    """`polynomial(x) · exp(−x)`, with a derivative of zero at zero, where the root has none."""
     x = jnp.sqrt(jnp.where(x2 == 0, 1, x2))
-    return jnp.where(x2 == 0, 1 - slope * x2, polynomial(x) * jnp.exp(-x))
+    return jnp.where(x2 == 0, 1, polynomial(x) * jnp.exp(-x))
+
+
+def _matern12(x2: Array) -> Array:
+    return _matern(x2, lambda x: 1.0)
+
+
+# Each Matérn function's derivative in x² is a multiple of the next rougher one. Through the root
+# it would cancel for close points.
+@jax.custom_jvp
+def _matern32(x2: Array) -> Array:
+    return _matern(x2, lambda x: 1 + x)
+
+
+@jax.custom_jvp
+def _matern52(x2: Array) -> Array:
+    return _matern(x2, lambda x: 1 + x + x**2 / 3)
+
+
+_matern32.defjvps(lambda change, _, x2: -_matern12(x2) / 2 * change)
+_matern52.defjvps(lambda change, _, x2: -_matern32(x2) / 6 * change)
 
 
 class Matern12(Stationary):
@@ -54,7 +75,10 @@ class Matern12(Stationary):
     """
 
     def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
-        return _matern(r2, lambda x: 1.0, 0.0)
+        return _matern12(r2)
+
+    def rough_columns(self, width: int) -> set[int]:
+        return {dim % width for dim in self.dims or range(width)}
 
 
 class Matern32(Stationary):
@@ -65,7 +89,7 @@ class Matern32(Stationary):
     """
 
     def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
-        return _matern(3 * r2, lambda x: 1 + x, 1 / 2)
+        return _matern32(3 * r2)
 
 
 class Matern52(Stationary):
@@ -76,7 +100,7 @@ class Matern52(Stationary):
     """
 
     def correlation(self, r2: Float[Array, "n m"]) -> Float[Array, "n m"]:
-        return _matern(5 * r2, lambda x: 1 + x + x**2 / 3, 1 / 6)
+        return _matern52(5 * r2)
 
 
 class RationalQuadratic(Stationary):

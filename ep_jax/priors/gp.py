@@ -1,31 +1,29 @@
 """The dense Gaussian process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from ep_jax import trees
 from ep_jax.families import Distribution, Normal, NormalSite
-from ep_jax.families.multivariate_normal import covariance_rules, multivariate
+from ep_jax.families.multivariate_normal import multivariate
 from ep_jax.families.normal import normal
-from ep_jax.fields import field
+from ep_jax.fields import Rule, field
 from ep_jax.inputs import Numbers, concrete, dtype_of
 from ep_jax.kernels import Kernel
 from ep_jax.kernels.gram import gram, in_chunks
 from ep_jax.kernels.points import Points, as_points
 from ep_jax.linalg import symmetric, with_diagonal
-from ep_jax.priors.base import Predictive
-from ep_jax.priors.dense import Dense
-from ep_jax.priors.dense.factorization import Factorization
-from ep_jax.priors.dense.prediction import Predictor
+from ep_jax.priors import observed
+from ep_jax.priors.base import Predictive, Structure
 from ep_jax.priors.latent_gaussian import one_a_row
+from ep_jax.priors.observed import Derivatives, Observed
 from ep_jax.snapshot import Snapshot
 
 # Predictions are made in chunks whose covariances with the training points have this many entries.
@@ -39,6 +37,9 @@ class GP(Predictive):
         kernel: the covariance function.
         X: one row a point. A vector is one column, and datetimes count in days.
         mean: a number, or a module or function that is called on one row of `X`.
+        observe: what the sites see instead. With an `ep.Rows` or a matrix, site `i` sees row `i`'s
+            combination of `f(X)`, and a sweep is cubic in the smaller of the numbers of sites and
+            of points. With `ep.Derivatives`, it sees a partial derivative at `X[i]`.
 
     >>> prior = ep.GP(ep.kernels.RBF(lengthscale=2.0, variance=4.0), [-2, -1, 1, 2])
     >>> post = ep.infer(prior, ep.factors.Probit([0, 0, 1, 1]))
@@ -52,8 +53,9 @@ class GP(Predictive):
         "data", rank=2, repr=False, default=None, kw_only=True
     )
     mean: Float[Array, ""] | Callable[..., Any] = field("data", rank=None)
+    observe: Observed = None
 
-    def __init__(self, kernel: Kernel, X: Numbers, *, mean: Any = 0.0) -> None:
+    def __init__(self, kernel: Kernel, X: Numbers, *, mean: Any = 0.0, observe: Any = None) -> None:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"GP: kernel must be an ep.kernels.Kernel, but is {kernel!r}")
         points = as_points(X, "GP: X")
@@ -62,13 +64,22 @@ class GP(Predictive):
         self.mean = _as_pytree(mean, points)
         self.kernel = kernel
         self.X, self.remainder = points.X, points.remainder
+        if isinstance(observe, Derivatives):
+            observe.check(kernel, points, mean)
+            self.observe = observe
+        else:
+            self.observe = observed.as_combinations(observe, "GP", len(points.X))
 
     def reshaped(self) -> dict[str, Any]:
-        return {} if callable(self.mean) else {"mean": one_a_row(self, "mean")}
+        return {} if callable(self.mean) else {"mean": one_a_row(self, "mean", len(self.X))}
+
+    def relations(self) -> Iterator[Rule]:
+        if isinstance(self.observe, Derivatives):
+            yield from self.observe.rules_on(self.kernel, self.X.shape[-1])
 
     @property
     def size(self) -> int:
-        return len(self.X)
+        return observed.site_count(self.observe, len(self.X))
 
     @property
     def points(self) -> Points:
@@ -78,15 +89,17 @@ class GP(Predictive):
         belongs = jnp.abs(self.remainder) <= jnp.finfo(jnp.float32).eps * jnp.abs(self.X)
         return Points(self.X, jnp.where(belongs, self.remainder, 0))
 
-    def prepare(self, size: int) -> Dense:
+    def prepare(self, size: int) -> Structure:
         K = gram(self.kernel, self.points)
         if not self.kernel.is_built_in():
-            rules = covariance_rules(lax.stop_gradient(K))
-            K = trees.nan_unless(jnp.stack([rule.holds.all() for rule in rules]).all(), K)
-        return Dense(self._mean_at(self.X), K.astype(self.X.dtype))
+            K = trees.nan_unless(observed.is_covariance(K), K)
+        K = K.astype(self.X.dtype)
+        if isinstance(self.observe, Derivatives):
+            return self.observe.structure(self.kernel, self.points, self._mean_at, K)
+        return observed.seen_through(self.observe, self._mean_at(self.X), K)
 
     def neighbour_covariance(self) -> Float[Array, ""]:
-        rows = np.arange(0, self.size, -(-self.size // 64))
+        rows = np.arange(0, len(self.X), -(-len(self.X) // 64))
         K = self.kernel.matrix(trees.take(self.points, jnp.asarray(rows)), self.points)
         # Equal inputs are correlated at any lengthscale.
         equal = (self.X[rows, None] == self.X).all(axis=-1)
@@ -101,20 +114,23 @@ class GP(Predictive):
         return points
 
     def predict(
-        self, inputs: Points, sites: NormalSite, factorization: Factorization, joint: bool
+        self, inputs: Points, sites: NormalSite, factorization: Any, joint: bool
     ) -> Distribution:
         if not callable(self.mean) and self.mean.ndim:
             raise ValueError("To predict, the GP's mean must be one number or a function")
-        predictor = Predictor(self.prepare(self.size), sites, factorization)
+        predictor = observed.predictor_of(self.prepare(self.size), sites, factorization)
+
+        def cross(new: Points) -> Array:
+            return observed.cross_covariance(self.observe, self.kernel, new, self.points)
 
         def marginals(chunk: Points) -> Normal:
             prior = normal(self._mean_at(chunk.X), self.kernel.diagonal(chunk))
-            return predictor.at(prior, self.kernel.matrix(chunk, self.points))
+            return predictor.at(prior, cross(chunk))
 
-        latent = in_chunks(marginals, inputs, max(_CHUNK_ENTRIES // self.size, 512))
+        latent = in_chunks(marginals, inputs, max(_CHUNK_ENTRIES // len(self.X), 512))
         if not joint:
             return latent
-        explained = predictor.explained(self.kernel.matrix(inputs, self.points))
+        explained = predictor.explained(cross(inputs))
         covariance = symmetric(self.kernel.matrix(inputs) - explained)
         return multivariate(latent.mean, with_diagonal(covariance, latent.variance))
 

@@ -16,15 +16,23 @@ from ep_jax.priors.dense.structure import Dense
 
 
 class Predictor(eqx.Module):
-    """What predictions need of `q`. A point costs N²."""
+    """What predictions need of `q`. A point costs N².
+
+    Attributes:
+        rescale: whether a site may see any multiple of a new value, and not just the value.
+    """
 
     dense: Dense
     sites: NormalSite
     factorization: Factorization
     marginals: Normal
     weights: Float[Array, " n"]
+    rescale: bool = eqx.field(static=True)
 
-    def __init__(self, dense: Dense, sites: NormalSite, factorization: Factorization) -> None:
+    def __init__(
+        self, dense: Dense, sites: NormalSite, factorization: Factorization, rescale: bool = False
+    ) -> None:
+        self.rescale = rescale
         self.dense, self.sites, self.factorization = dense, sites, factorization
         marginals = dense.condition(sites, 1.0, factorization).marginals
         assert isinstance(marginals, Normal)
@@ -38,21 +46,19 @@ class Predictor(eqx.Module):
         the nearest training value plus a difference, which is small there and zero on the point.
         """
         K, own = self.dense.K, self.dense.marginals()
-        distances = lax.stop_gradient(own.variance - 2 * cross)
-        nearest = jnp.argmin(distances, axis=1)
-        # An anchor helps if the difference from it has less prior variance than the value has.
-        use = (distances.min(axis=1) < 0).astype(cross.dtype)
+        nearest, use = self._anchors(*lax.stop_gradient((own.variance, cross)))
         anchor = use[:, None] * K[nearest]
         difference = cross - anchor
         link = use * jnp.take_along_axis(difference, nearest[:, None], axis=1)[:, 0]
-        spread = prior.variance - use * own.variance[nearest] - 2 * link
+        spread = prior.variance - use**2 * own.variance[nearest] - 2 * link
 
         known = K, self.sites.precision, self.factorization
         explained, shared = _explain(*known, difference, nearest, use)
         anchor_variance = self.marginals.variance[nearest]
-        variance = use * anchor_variance + 2 * shared + spread - explained
+        variance = use**2 * anchor_variance + 2 * shared + spread - explained
         # What is left below the rounding of the prior's variance could come out negative.
-        least = jnp.minimum(anchor_variance, jnp.finfo(K.dtype).eps * prior.variance)
+        anchored = jnp.where(use == 0, 1, use**2) * anchor_variance
+        least = jnp.minimum(anchored, jnp.finfo(K.dtype).eps * prior.variance)
         mean = prior.mean + use * (self.marginals.mean - own.mean)[nearest]
         mean += matmul(difference, self.weights)
         return normal(mean, jnp.where(variance < least / 2, lax.stop_gradient(least), variance))
@@ -61,6 +67,15 @@ class Predictor(eqx.Module):
         """`cross W crossᵀ`: what the sites take from the prior covariance of new points."""
         known = self.dense.K, self.sites.precision, self.factorization
         return matmul(derivatives.solve(*known, cross), cross.T)
+
+    def _anchors(self, variance: Array, cross: Array) -> tuple[Array, Float[Array, " m"]]:
+        """For each new value: the training value, and the multiple of it, that leave least open."""
+        if self.rescale:
+            nearest = jnp.argmax(jnp.abs(cross) * lax.rsqrt(variance), axis=1)
+            return nearest, cross[jnp.arange(len(cross)), nearest] / variance[nearest]
+        distances = variance - 2 * cross
+        # An anchor helps if the difference from it has less prior variance than the value has.
+        return jnp.argmin(distances, axis=1), (distances.min(axis=1) < 0).astype(cross.dtype)
 
 
 @eqx.filter_custom_jvp

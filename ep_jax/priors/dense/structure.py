@@ -95,5 +95,9 @@ class Dense(Structure):
 
 def prior_variance(K: Float[Array, "n n"]) -> Float[Array, " n"]:
     """K's diagonal, where a coordinate that the prior fixes gets a negligible variance."""
-    variance = diagonal(K)
-    return jnp.where(variance == 0, jnp.finfo(K.dtype).tiny ** (1 / 3), variance)
+    return floored(diagonal(K))
+
+
+def floored(variance: Float[Array, " n"]) -> Float[Array, " n"]:
+    """A negligible variance in the place of zero."""
+    return jnp.where(variance == 0, jnp.finfo(variance.dtype).tiny ** (1 / 3), variance)

@@ -1,0 +1,223 @@
+"""Matrices `A` whose row `i` says what combination of a vector site `i` sees."""
+
+import abc
+from collections.abc import Iterator
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Float, Int
+
+from ep_jax import trees
+from ep_jax.fields import Declared, Rule, field
+from ep_jax.inputs import Numbers, as_floats, concrete
+from ep_jax.linalg import matmul
+
+# Products with a matrix are reduced in chunks of this many entries, which stay in the cache.
+_CHUNK_ENTRIES = 2**16
+_INT32 = np.iinfo(np.int32)
+
+
+class Design(Declared):
+    """An N × D matrix `A`, known by its products."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def times(self, x: Float[Array, "d ..."]) -> Float[Array, "n ..."]:
+        """`A x`, for a vector or a matrix."""
+
+    @abc.abstractmethod
+    def transposed_times(self, y: Float[Array, " n"]) -> Float[Array, " d"]:
+        """`Aᵀ y`."""
+
+    @abc.abstractmethod
+    def gram(self, weights: Float[Array, " n"]) -> Float[Array, "d d"]:
+        """`Aᵀ diag(weights) A`."""
+
+    @abc.abstractmethod
+    def quadratic(self, M: Float[Array, "d d"]) -> Float[Array, " n"]:
+        """The diagonal of `A M Aᵀ`."""
+
+    @abc.abstractmethod
+    def prepared(self) -> "Design":
+        """The same matrix in the form that is fastest, with each entry stored once."""
+
+    def squared(self) -> Self:
+        """The square of each entry of a `prepared` matrix."""
+        return jax.tree.map(lambda x: x * x if eqx.is_inexact_array(x) else x, self)
+
+    def squared_norms(self, S: Float[Array, "d r"]) -> Float[Array, " n"]:
+        """`quadratic(S Sᵀ)` as a sum of squares, which cannot cancel."""
+
+        def one(row: Design) -> Array:
+            return jnp.square(jax.tree.map(lambda x: x[None], row).times(S)).sum()
+
+        return lax.map(one, self, batch_size=max(_CHUNK_ENTRIES // S.shape[1], 256))
+
+
+class Rows(Design):
+    """A sparse matrix with a few entries a row: `values[i, k]` stands in column `indices[i, k]`.
+
+    Entries that name the same column add up, and a value of zero pads a shorter row. With K
+    entries a row, a product with a vector costs N·K.
+
+    Args:
+        indices: N × K column numbers, from 0. A vector means one entry a row.
+        values: of that shape, or one that broadcasts to it.
+        size: the number of columns.
+
+    >>> wins = ep.Rows([[0, 1], [1, 2]], [1, -1], size=3)  # item 0 beat 1, and 1 beat 2
+    >>> prior = ep.LatentGaussian(0.0, covariance=jnp.eye(3), observe=wins)
+    >>> print(ep.infer(prior, ep.factors.Probit([1, 1])).mean.argsort())
+    [2 1 0]
+    """
+
+    indices: Int[Array, "n k"]
+    values: Float[Array, "n k"] = field("data", rank=2)
+    size: int = eqx.field(static=True, kw_only=True)
+
+    def __init__(self, indices: Numbers, values: Numbers, *, size: int) -> None:
+        if np.ndim(size) or not (1 <= size <= _INT32.max and size % 1 == 0):
+            raise ValueError(f"Rows: size must be a whole number of columns, but is {size}")
+        indices, values = as_integers(indices, "Rows: indices"), as_floats(values, "Rows: values")
+        shape = np.shape(indices)
+        if len(shape) not in (1, 2) or shape[1:] == (0,):
+            raise ValueError(f"Rows: indices must have a few entries a row, but has shape {shape}")
+        if shape[1:] in ((), (1,)) and np.shape(values) in (shape[:1], (shape[0], 1)):
+            values = values.reshape(shape)
+        try:
+            if isinstance(values, float):
+                values = jnp.full(shape, values)
+            values = values.__array_namespace__().broadcast_to(values, shape)
+        except ValueError:
+            raise ValueError(
+                f"Rows: values must broadcast to the shape {shape} of indices, "
+                f"but has shape {np.shape(values)}"
+            ) from None
+        self.indices, self.values = (x if x.ndim == 2 else x[:, None] for x in (indices, values))
+        self.size = int(size)
+
+    def relations(self) -> Iterator[Rule]:
+        indices = concrete(self.indices)
+        inside = (indices >= 0) & (indices < self.size)
+        yield Rule("indices", f"column numbers from 0 to {self.size - 1}", inside)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.indices), self.size
+
+    def times(self, x: Float[Array, "d ..."]) -> Float[Array, "n ..."]:
+        def term(k: int) -> Array:
+            picked = trees.take(x, self.indices[:, k])
+            return trees.leading(self.values[:, k], picked) * picked
+
+        width = self.indices.shape[1]
+        if width <= 4:
+            # Written out, the terms fuse into one pass.
+            return jax.tree.reduce(jnp.add, [term(k) for k in range(width)])
+        picked = trees.take(x, self.indices)
+        return (trees.leading(self.values, picked) * picked).sum(axis=1)
+
+    def transposed_times(self, y: Float[Array, " n"]) -> Float[Array, " d"]:
+        return jnp.zeros(self.size, y.dtype).at[self.indices].add(self.values * y[:, None])
+
+    def gram(self, weights: Float[Array, " n"]) -> Float[Array, "d d"]:
+        terms = weights[:, None, None] * self._products()
+        return jnp.zeros((self.size, self.size), terms.dtype).at[self._pairs()].add(terms)
+
+    def quadratic(self, M: Float[Array, "d d"]) -> Float[Array, " n"]:
+        return (self._products() * M[self._pairs()]).sum(axis=(1, 2))
+
+    def prepared(self) -> Design:
+        count, width = self.indices.shape
+        if self.size <= 4 * width:
+            zeros = jnp.zeros(self.shape, self.values.dtype)
+            entries = zeros.at[jnp.arange(count)[:, None], self.indices].add(self.values)
+            return trees.build(Matrix, entries=entries)
+        # An item against itself must give exact zeros, as its site may be arbitrarily strong.
+        same = jnp.equal(*self._pairs())
+        first = jnp.argmax(same, axis=2) == jnp.arange(width)
+        totals = jnp.where(same, self.values[:, None], 0).sum(axis=2)
+        return trees.replace(self, values=jnp.where(first, totals, 0))
+
+    def _pairs(self) -> tuple[Int[Array, "n k 1"], Int[Array, "n 1 k"]]:
+        return self.indices[:, :, None], self.indices[:, None]
+
+    def _products(self) -> Float[Array, "n k k"]:
+        return self.values[:, :, None] * self.values[:, None]
+
+
+class Matrix(Design):
+    """A matrix with every entry written out."""
+
+    entries: Float[Array, "n d"] = field("data", rank=2)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.entries.shape[0], self.entries.shape[1]
+
+    def times(self, x: Float[Array, "d ..."]) -> Float[Array, "n ..."]:
+        return matmul(self.entries, x)
+
+    def transposed_times(self, y: Float[Array, " n"]) -> Float[Array, " d"]:
+        return matmul(y, self.entries)
+
+    def gram(self, weights: Float[Array, " n"]) -> Float[Array, "d d"]:
+        return matmul(self.entries.T * weights, self.entries)
+
+    def quadratic(self, M: Float[Array, "d d"]) -> Float[Array, " n"]:
+        return (self.times(M) * self.entries).sum(axis=1)
+
+    def prepared(self) -> Design:
+        return self
+
+
+def as_design(matrix: Any, name: str) -> Design:
+    """`Rows`, a SciPy sparse matrix or a dense one, checked."""
+    if isinstance(matrix, Design):
+        return matrix
+    if hasattr(matrix, "tocsr"):
+        return _from_compressed(matrix.tocsr())
+    entries = as_floats(matrix, name)
+    if np.ndim(entries) != 2:
+        raise ValueError(f"{name} must be ep.Rows or a matrix, but has shape {np.shape(entries)}")
+    try:
+        return Matrix(entries)
+    except ValueError as error:
+        raise ValueError(f"{name}{str(error).removeprefix('Matrix: entries')}") from None
+
+
+def _from_compressed(matrix: Any) -> Rows:
+    lengths = np.diff(matrix.indptr)
+    stored = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    indices, values = np.zeros(stored.shape, np.int32), np.zeros(stored.shape, matrix.dtype)
+    indices[stored], values[stored] = matrix.indices, matrix.data
+    return Rows(indices, values, size=matrix.shape[1])
+
+
+def as_integers(value: Numbers, name: str, missing: int | None = None) -> Any:
+    """Whole numbers as int32, which float32 could not hold. `missing` stands for None and NaN."""
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        value = jnp.asarray(value)
+    if isinstance(value, Tracer):
+        # What cannot be refused now becomes a number that every rule refuses later.
+        value = value if missing is None else jnp.where(jnp.isnan(value), missing, value)
+        whole = jnp.asarray(value).astype(jnp.int32)
+        return jnp.where(whole == value, whole, _INT32.min)
+    floats = np.asarray(as_floats(np.asarray(value) if isinstance(value, Array) else value, name))
+    floats = floats if missing is None else np.where(np.isnan(floats), missing, floats)
+    whole = np.atleast_1d((floats == np.floor(floats)) & (np.abs(floats) < 2.0**31))
+    if not whole.all():
+        index = tuple(np.argwhere(~whole)[0])
+        entry = np.atleast_1d(floats)[index]
+        raise ValueError(f"{name} must be whole numbers, but row {index[0]} has {entry:g}")
+    return floats.astype(np.int32)
