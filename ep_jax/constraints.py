@@ -43,10 +43,35 @@ non_negative = Constraint(
 count = Constraint(
     "a whole number from 0", lambda x: (x >= 0) & (x.round() == x) & (x < math.inf), 0.0
 )
+proportion = Constraint(
+    "strictly between 0 and 1",
+    lambda x: (x > 0) & (x < 1),
+    0.5,
+    jax.nn.sigmoid,
+    jax.scipy.special.logit,
+)
+flag = Constraint("True or False", lambda x: (x == 0) | (x == 1), 1.0)
+not_nan = Constraint("a number", lambda x: abs(x) <= math.inf, 1.0)
 share = Constraint("above 0 and at most 1", lambda x: (x > 0) & (x <= 1), 1.0)
 binary = Constraint("boolean, 0/1 or -1/+1", lambda x: (x == 0) | (abs(x) == 1), 1.0)
 lower_bound = Constraint("a number or -inf", lambda x: x < math.inf, -math.inf)
 upper_bound = Constraint("a number or +inf", lambda x: x > -math.inf, math.inf)
+
+
+def _rises(x: Any) -> Any:
+    xp = x.__array_namespace__()
+    before = xp.concat([xp.full_like(x[..., :1], -math.inf), x[..., :-1]], axis=-1)
+    return (x > before) & (x < math.inf)
+
+
+rising = Constraint(
+    "finite and strictly increasing",
+    _rises,
+    0.0,
+    lambda free: jnp.cumsum(free.at[..., 1:].set(jnp.exp(free[..., 1:])), axis=-1),
+    lambda x: jnp.concatenate([x[..., :1], jnp.log(jnp.diff(x))], axis=-1),
+)
+"""A vector whose entries rise."""
 
 
 def between(lower: float, upper: float) -> Constraint:

@@ -32,15 +32,22 @@ class Snapshot(eqx.Module):
     constants: list[Any] = field("data", rank=None)
     program: _Program = eqx.field(static=True, kw_only=True, repr=False)
 
-    def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
-        arrays, rest = eqx.partition(examples, eqx.is_array)
-        traced = jax.make_jaxpr(lambda own: jnp.asarray(function(*eqx.combine(own, rest))))(arrays)
-        self.constants = [jnp.array(constant) for constant in traced.consts]
-        self.program = _Program(id(function), str(traced.jaxpr), traced.jaxpr, function)
+    def __init__(self, function: Callable[..., Any], /, *examples: Any, **named: Any) -> None:
+        arrays, rest = eqx.partition((examples, named), eqx.is_array)
 
-    def __call__(self, *arguments: Any) -> Any:
+        def call(own: Any) -> Any:
+            arguments, keywords = eqx.combine(own, rest)
+            return jnp.asarray(function(*arguments, **keywords))
+
+        traced = jax.make_jaxpr(call)(arrays)
+        self.constants = [jnp.array(constant) for constant in traced.consts]
+        # A lambda that is made anew in each call keeps its code.
+        identity = id(getattr(function, "__code__", function))
+        self.program = _Program(identity, str(traced.jaxpr), traced.jaxpr, function)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         jaxpr = self.program.jaxpr
-        given = [*self.constants, *jax.tree.leaves(eqx.filter(arguments, eqx.is_array))]
+        given = [*self.constants, *jax.tree.leaves(eqx.filter((arguments, keywords), eqx.is_array))]
         wanted = [variable.aval for variable in (*jaxpr.constvars, *jaxpr.invars)]
         typed = [x.astype(like.dtype) for x, like in zip(given, wanted, strict=True)]
         count = len(self.constants)

@@ -13,15 +13,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
-from ep_jax.constraints import Constraint
 from ep_jax.families import Distribution, Normal, Site
 from ep_jax.fields import Declared, Rule, field, is_valid
 from ep_jax.inputs import Numbers, cast, dtype_of
 
 Power: TypeAlias = Float[Array, "..."] | float
 """The Python float 1.0 for ordinary EP, which selects closed forms, and otherwise an array."""
-
-_SWITCH = Constraint("True or False", lambda x: (x == 0) | (x == 1), 1.0)
 
 
 def is_one(power: Power) -> bool:
@@ -74,7 +71,9 @@ class Factor(Declared):
     6.0
     """
 
-    mask: Float[Array, "*n"] | None = field("data", constraint=_SWITCH, default=None, kw_only=True)
+    mask: Float[Array, "*n"] | None = field(
+        "data", constraint=constraints.flag, default=None, kw_only=True
+    )
     weight: Float[Array, "*n"] | None = field(
         "data", constraint=constraints.non_negative, default=None, kw_only=True
     )
@@ -139,9 +138,9 @@ class Factor(Declared):
             if name in self.per_site():
                 raise ValueError(f"{owner} needs {name}= for the new rows, as it varies by site")
         declared = self.declared()
-        unused = {
-            n: np.asarray(declared[n].constraint.example) for n in self.per_site().keys() - names
-        }
+        # Data of the old rows could break a rule that ties them to the new ones, as y ≤ trials.
+        old = (self.per_site().keys() | {"y"} & declared.keys()) - set(names)
+        unused = {name: np.asarray(declared[name].constraint.example) for name in old}
         new = self.updated(**(unused | {"mask": None, "weight": None} | per_row))
         if per_row:
             Declared.__check_init__(new)

@@ -45,23 +45,7 @@ class Interval(Factor):
         yield Rule("lower", "below upper", self.lower < self.upper)
 
     def tilt(self, cavity: Normal, power: Power) -> Tilted:
-        # Mirror the problem so that the lower end is the one nearer the cavity's mean.
-        mirror = self.upper - cavity.mean < cavity.mean - self.lower
-        sign = jnp.where(mirror, -1, 1).astype(cavity.mean.dtype)
-        near, far = trees.select(mirror, (self.upper, self.lower), (self.lower, self.upper))
-        has_near, has_far = jnp.isfinite(near), jnp.isfinite(far)
-        near, far = jnp.where(has_near, near, 0), jnp.where(has_far, far, 0)
-
-        scale = sign * cavity.std
-        bound = jnp.where(has_near, (near - cavity.mean) / scale, -_FAR)
-        width = jnp.where(has_far, (far - near) / scale, jnp.maximum(-bound, 0) + _FAR)
-        z = truncation.between(bound, width)
-
-        mean = jnp.where(bound > -1, near + scale * z.excess, cavity.mean + scale * z.mean)
-        variance = cavity.variance * z.variance
-        precision = z.shrinkage / variance
-        ratio = normal_site(precision, precision * mean + z.mean / scale)
-        return Tilted(z.log_mass, normal(mean, variance), ratio)
+        return tilt_between(cavity, self.lower, self.upper)
 
     def log_density(self, f: Array) -> Float[Array, ""]:
         return jnp.log(((self.lower < f) & (f < self.upper)).astype(f.dtype))
@@ -70,3 +54,30 @@ class Interval(Factor):
         lower, upper = self.for_new_rows(latent, ["lower", "upper"], **per_row)
         bounds = trees.build(Interval, lower=lower, upper=upper, mask=None, weight=None)
         return Bernoulli(jnp.exp(bounds.log_predictive(latent)))
+
+
+def standard_ends(around: Normal, lower: Array, upper: Array) -> tuple[Array, Array, Array, Array]:
+    """The interval, mirrored so that its lower end is the one nearer the mean, and made finite.
+
+    Returns that end, the signed standard deviation, and the end and the width in its units.
+    """
+    mirror = upper - around.mean < around.mean - lower
+    sign = jnp.where(mirror, -1, 1).astype(around.mean.dtype)
+    near, far = trees.select(mirror, (upper, lower), (lower, upper))
+    has_near, has_far = jnp.isfinite(near), jnp.isfinite(far)
+    near, far = jnp.where(has_near, near, 0), jnp.where(has_far, far, 0)
+
+    scale = sign * around.std
+    bound = jnp.where(has_near, (near - around.mean) / scale, -_FAR)
+    width = jnp.where(has_far, (far - near) / scale, jnp.maximum(-2 * bound, 0) + _FAR)
+    return near, scale, bound, width
+
+
+def tilt_between(cavity: Normal, lower: Array, upper: Array) -> Tilted:
+    near, scale, bound, width = standard_ends(cavity, lower, upper)
+    z = truncation.between(bound, width)
+    mean = jnp.where(bound > -1, near + scale * z.excess, cavity.mean + scale * z.mean)
+    variance = cavity.variance * z.variance
+    precision = z.shrinkage / variance
+    ratio = normal_site(precision, precision * mean + z.mean / scale)
+    return Tilted(z.log_mass, normal(mean, variance), ratio)

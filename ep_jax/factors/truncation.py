@@ -13,8 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ep_jax import trees
-
-_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+from ep_jax.factors.special import LOG_ROOT_2PI
 
 # Bytes in a float: where the continued fraction takes over, and its depth for full precision.
 _FRACTION = {4: (2.5, 12), 8: (6.0, 17)}
@@ -45,7 +44,7 @@ def above(a: Float[Array, ""]) -> Truncated:
     x = jnp.where(far, start, jnp.maximum(a, -_NOTHING))
     tail = lax.erfc(jnp.where(x < 0, -x, x) * math.sqrt(0.5)) / 2
     mass = jnp.where(x < 0, 1 - tail, tail)
-    mean = jnp.exp(-x * x / 2 - _LOG_ROOT_2PI) / mass
+    mean = jnp.exp(-x * x / 2 - LOG_ROOT_2PI) / mass
     shrinkage = mean * (mean - x)
     log_mass = jnp.where(x < 0, jnp.log1p(-tail), jnp.log(mass))
     near = Truncated(log_mass, mean, mean - a, 1 - shrinkage, shrinkage)
@@ -57,7 +56,7 @@ def above(a: Float[Array, ""]) -> Truncated:
         second = k / (x + second)
     excess = 1 / (x + second)
     variance = excess * (second - excess)
-    log_mass = -x * x / 2 - _LOG_ROOT_2PI - jnp.log(x + excess)
+    log_mass = -x * x / 2 - LOG_ROOT_2PI - jnp.log(x + excess)
     return trees.select(far, Truncated(log_mass, x + excess, excess, variance, 1 - variance), near)
 
 
@@ -80,7 +79,7 @@ def _by_quadrature(a: Array, width: Array) -> Truncated:
     total = weights.sum()
     centre = (weights * nodes).sum() / total
     variance = half**2 * (weights * (nodes - centre) ** 2).sum() / total
-    log_mass = jnp.log(half * total) - middle**2 / 2 - _LOG_ROOT_2PI
+    log_mass = jnp.log(half * total) - middle**2 / 2 - LOG_ROOT_2PI
     return Truncated(log_mass, middle + half * centre, half * (1 + centre), variance, 1 - variance)
 
 

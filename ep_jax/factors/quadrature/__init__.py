@@ -1,0 +1,95 @@
+"""The one quadrature, behind every factor on a number that has no closed form.
+
+Each site takes the cheapest rule whose own estimate of its error is small enough: equally spaced
+nodes around the mode, then more of them, and then adaptive panels.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ep_jax import trees
+from ep_jax.factors.quadrature.chunks import in_blocks, where_pending
+from ep_jax.factors.quadrature.integrand import Integral, Integrand, accuracy
+from ep_jax.factors.quadrature.jacobian import by_site_jacobians
+from ep_jax.factors.quadrature.panels import panels
+from ep_jax.factors.quadrature.trapezoid import trapezoid
+from ep_jax.factors.quadrature.window import Window, find_window
+
+__all__ = ["Integral", "Integrand", "integrate"]
+
+# The trapezoid rule's sizes, in passes. An unknown factor starts with the last, to be seen closely.
+_PASSES = (1, 3, 8)
+# Sites in a block, and in a chunk for each rule. A CPU wants them in its cache.
+_ON_CPU, _ELSEWHERE = (8192, 256, 16), (2**18, 2**16, 2**11)
+
+
+def integrate(
+    describe: Callable[[Any, Any], Integrand], shared: Any, rows: Any
+) -> tuple[Integral, Bool[Array, " n"]]:
+    """Every site's integral, and whether it is doubtful.
+
+    Args:
+        describe: gives one site's integrand from `shared` and its row. It closes over no array.
+        shared: a pytree that all sites use.
+        rows: a pytree of arrays, with the sites along their first axis.
+    """
+    block = (_ON_CPU if jax.default_backend() == "cpu" else _ELSEWHERE)[0]
+
+    def work(shared: Any, rows: Any) -> Integral:
+        return in_blocks(lambda some: _integrate_block(describe, shared, some), rows, block)
+
+    found = by_site_jacobians(shared, rows, work=work)
+    rounding = jnp.nan_to_num(found.rounding(), nan=0.0)
+    error = found.error + rounding
+    allowed = jnp.minimum(accuracy(error.dtype).limit + 4 * rounding, 0.01)
+    return found._replace(error=error), ~(error <= allowed)
+
+
+def _integrate_block(describe: Callable[[Any, Any], Integrand], shared: Any, rows: Any) -> Integral:
+    _, many, few = _ON_CPU if jax.default_backend() == "cpu" else _ELSEWHERE
+    windows = jax.vmap(lambda row: find_window(describe(trees.frozen(shared), row)))(
+        trees.frozen(rows)
+    )
+    example = describe(shared, jax.tree.map(lambda x: x[0], rows))
+    known = example.smoothness is not None or example.log_concave
+    ladder = jnp.array(_PASSES if known else _PASSES[-1:], jnp.int32)
+
+    def pending(table: Float[Array, "n fields"]) -> Bool[Array, " n"]:
+        # There is nothing to find for an improper cavity.
+        return ~_unpack(table).settled() & proper
+
+    def climb(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        rung, table = state
+
+        def fast(own: tuple[Any, Window], _: Array) -> Array:
+            return _pack(trapezoid(describe(shared, own[0]), own[1], ladder[rung]))
+
+        return rung + 1, where_pending(pending(table), jax.vmap(fast), (rows, windows), table, many)
+
+    def slow(own: tuple[Any, Array], needed: Array) -> Array:
+        return _pack(panels(describe(shared, own[0]), own[1], needed))
+
+    proper = jax.vmap(lambda row: describe(shared, row).cavity.is_proper())(rows)
+    width = len(Integral._fields) - 1 + len(example.statistics_at(windows.mode[:1]))
+    _, table = lax.while_loop(
+        lambda state: (state[0] < len(ladder)) & eqxi.unvmap_any(pending(state[1]).any()),
+        climb,
+        (jnp.int32(0), jnp.full((len(proper), width), jnp.nan, windows.mode.dtype)),
+    )
+    return _unpack(where_pending(pending(table), jax.vmap(slow), (rows, windows.mode), table, few))
+
+
+def _pack(integral: Integral) -> Float[Array, " fields"]:
+    """One array, as each that a loop carries costs its own compiled kernels."""
+    return jnp.concatenate([jnp.stack(integral[:-1]), integral.expectations])
+
+
+def _unpack(table: Float[Array, "n fields"]) -> Integral:
+    count = len(Integral._fields) - 1
+    return Integral(*table[:, :count].T, table[:, count:])

@@ -1,0 +1,53 @@
+"""Work on some of many sites, at a cost in proportion to their number."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from ep_jax import trees
+
+T = TypeVar("T")
+
+
+def in_blocks(work: Callable[[Any], T], rows: Any, most: int) -> T:
+    """`work` on equal blocks of `rows`, one after another."""
+    count = len(jax.tree.leaves(rows)[0])
+    if count <= most:
+        return work(rows)
+    blocks = -(-count // most)
+    size = -(-count // blocks)
+
+    def place(block: Array, results: T) -> T:
+        # The last block overlaps the one before it, which spares padding and its copies.
+        start = jnp.minimum(block * size, count - size)
+        part = work(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
+        return jax.tree.map(
+            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, part
+        )
+
+    return lax.fori_loop(0, blocks, place, trees.zeros_for(lambda: work(rows)))
+
+
+def where_pending(
+    pending: Bool[Array, " n"], work: Callable[[Any, Array], T], rows: Any, known: T, size: int
+) -> T:
+    """`known`, with the results of `work` in its `pending` rows.
+
+    `work` gets `size` of the `rows` at a time, and which of them are not padding.
+    """
+    size = min(size, len(pending))
+    ranks = jnp.cumsum(pending, dtype=jnp.int32)
+    chunks = eqxi.unvmap_max(-(-ranks[-1] // size))
+
+    def place(chunk: Array, results: T) -> T:
+        wanted = chunk * size + jnp.arange(1, size + 1, dtype=jnp.int32)
+        indices = jnp.searchsorted(ranks, wanted)
+        part = work(trees.take(rows, indices), wanted <= ranks[-1])
+        return jax.tree.map(lambda whole, x: whole.at[indices].set(x, mode="drop"), results, part)
+
+    return lax.fori_loop(jnp.int32(0), chunks, place, known)
