@@ -127,8 +127,13 @@ class Posterior(eqx.Module):
 
     @property
     def history(self) -> Record:
-        """For each sweep: `gap`, `step_size`, `shortened` and `least_cavity_precision`."""
+        """For each sweep: `gap`, `step_size`, `shortened`, `least_cavity_precision`, `energy`."""
         return self._result.history
+
+    @property
+    def held(self) -> Int[Array, "*batch"]:
+        """How many sites `Parallel(min_precision=)` holds at its floor. Otherwise 0."""
+        return self._result.held
 
     def predict(self, X_new: Numbers, full_covariance: bool = False) -> Any:
         """The latent function at new inputs: a `Normal` with one entry a row, at N² a row.
@@ -176,8 +181,9 @@ class Posterior(eqx.Module):
             names, counts = np.unique(status.name, return_counts=True)
             tally = ", ".join(f"{n} {label}" for label, n in zip(names, counts, strict=True))
             return f"Posterior({name}, {factors}, a batch of shape {status.code.shape}: {tally})"
+        held = f"{self.held} site{'s' * int(self.held > 1)} held, " if self.held else ""
         return (
-            f"Posterior({name}, {factors}, {status} after {self.sweeps} sweeps, "
+            f"Posterior({name}, {factors}, {status} after {self.sweeps} sweeps, {held}"
             f"log_evidence={concrete(self.log_evidence):.6g})"
         )
 

@@ -47,6 +47,7 @@ class _State(NamedTuple):
     attempt: _Attempt
     schedule_state: Any
     record: Record
+    log_evidence: Float[Array, ""]
     sweeps: Int[Array, ""]
     strikes: Int[Array, ""]
     converged: Bool[Array, ""]
@@ -106,12 +107,15 @@ def iterate_to_fixed_point(
 
         strikes = jnp.where((share == 0) | (error > resolution.LIMIT), state.strikes + 1, 0)
         running = state.running & attempt.usable & ~converged
-        running &= (strikes < _PATIENCE) & (sweeps < max_sweeps)
+        running &= (strikes < _PATIENCE) & (sweeps < max_sweeps) & ~move.last
         shortened = move.shortened + attempt.tries - 1
-        record = Record(gap, move.step_size * share, shortened, -widest)
+        log_evidence = problem.log_evidence(iterate)
+        energy = jnp.where(jnp.isnan(move.energy), -log_evidence, move.energy)
+        record = Record(gap, move.step_size * share, shortened, -widest, energy)
         if show_progress:
             progress.report("sweeps", sweeps, "gap", gap, running)
-        return _State(attempt, schedule_state, record, sweeps, strikes, converged, running)
+        outcome = sweeps, strikes, converged, running
+        return _State(attempt, schedule_state, record, log_evidence, *outcome)
 
     blank = trees.zeros_for(lambda: problem.evaluate(sites))
     at_prior = trees.replace(blank.conditioned, cavities=problem.structure.marginals())
@@ -120,7 +124,8 @@ def iterate_to_fixed_point(
     first = _State(
         _Attempt(blank._replace(conditioned=at_prior), zero, no_faults, jnp.array(False)),
         _typed(schedule.init(problem, key, fresh), dtype),
-        record=Record(*_typed((jnp.inf, 0.0, 0, 0.0), dtype)),
+        record=Record(*_typed((jnp.inf, 0.0, 0, 0.0, jnp.inf), dtype)),
+        log_evidence=jnp.zeros((), dtype),
         sweeps=zero - uncounted,
         strikes=zero,
         converged=jnp.array(False),
@@ -132,8 +137,7 @@ def iterate_to_fixed_point(
     idle = last.record._replace(step_size=0, shortened=0)
     history = jax.tree.map(lambda x: x[uncounted : uncounted + max_sweeps], history)
     history = trees.select(jnp.arange(max_sweeps) < sweeps, history, idle)
-    log_evidence = problem.log_evidence(iterate)
-    return Run(iterate, log_evidence, _status(problem, last, log_evidence, valid), sweeps, history)
+    return Run(iterate, last.log_evidence, _status(problem, last, valid), sweeps, history)
 
 
 def _typed(tree: Any, dtype: jnp.dtype) -> Any:
@@ -191,16 +195,14 @@ def _scan(sweep: Callable[[_State], _State], first: _State, most: int) -> tuple[
     return last, jax.tree.map(jnp.ravel, records)
 
 
-def _status(
-    problem: Problem, last: _State, log_evidence: Float[Array, ""], valid: Bool[Array, ""]
-) -> Status:
+def _status(problem: Problem, last: _State, valid: Bool[Array, ""]) -> Status:
     attempt = last.attempt
     errors = resolution.error(attempt.iterate)
     blocked = ~attempt.usable | (~last.converged & (attempt.tries > 1))
     unresolved = attempt.usable & (errors.max() > resolution.LIMIT)
     inaccurate = attempt.usable & attempt.iterate.doubtful.any()
 
-    code = jnp.where(jnp.isfinite(log_evidence), Code.CONVERGED, Code.NOT_FINITE)
+    code = jnp.where(jnp.isfinite(last.log_evidence), Code.CONVERGED, Code.NOT_FINITE)
     code = jnp.where(last.converged, code, Code.NOT_CONVERGED)
     code = jnp.where(blocked, attempt.faults.max(), code)
     code = jnp.where(inaccurate, Code.INACCURATE, code)

@@ -11,7 +11,7 @@ from ep_jax import trees
 from ep_jax.engine.likelihood import Likelihood
 from ep_jax.engine.status import Code
 from ep_jax.factors.base import Factor, Power
-from ep_jax.families import Distribution, Site
+from ep_jax.families import Distribution, Site, quadratic
 from ep_jax.priors.base import Conditioned, Prior, Structure
 
 
@@ -23,6 +23,7 @@ class Iterate(NamedTuple):
         proposals: the sites that undamped updates would give.
         error: what numerical integration may have left in each proposal, as a gap.
         doubtful: where that is too much.
+        free: under a floor on the precisions, the proposals without it and the tilted means.
     """
 
     sites: Site
@@ -32,6 +33,7 @@ class Iterate(NamedTuple):
     proposals: Site
     error: Float[Array, " n"]
     doubtful: Bool[Array, " n"]
+    free: tuple[Site, Array] | None
 
     def tilt_faults(self) -> Int[Array, " n"]:
         """The `Code` of each site whose step is not finite, and 0 for the others."""
@@ -41,15 +43,38 @@ class Iterate(NamedTuple):
 
 
 class Problem(eqx.Module):
-    """What a run works on."""
+    """What a run works on.
+
+    Attributes:
+        min_precision: the floor that proposals are projected onto, in constrained EP.
+    """
 
     structure: Structure
     likelihood: Likelihood
+    min_precision: Float[Array, ""] | None
 
-    def __init__(self, prior: Prior, factors: tuple[Factor, ...], power: Power) -> None:
+    def __init__(
+        self,
+        prior: Prior,
+        factors: tuple[Factor, ...],
+        power: Power,
+        min_precision: Float[Array, ""] | None = None,
+    ) -> None:
+        self.min_precision = min_precision
         self.likelihood = Likelihood(factors, power, prior.size)
         structure = prior.prepare(self.likelihood.size)
         self.structure = structure.for_contrasts() if self.likelihood.contrasts else structure
+
+    @property
+    def stationary(self) -> bool:
+        """Whether the evidence is stationary in the sites at a fixed point."""
+        return self.likelihood.stationary and self.min_precision is None
+
+    def constrained(self, sites: Site, means: Array) -> Site:
+        """`sites` raised to the floor. Where they took the marginals to `means`, they still do."""
+        assert self.min_precision is not None
+        raised = quadratic.floored(sites, self.min_precision, means)
+        return trees.select(self.likelihood.mask, raised, sites)
 
     def neutral(self) -> Site:
         return self.structure.marginals().neutral()
@@ -76,8 +101,10 @@ class Problem(eqx.Module):
         tilted, proposals = self.likelihood.propose(conditioned.cavities)
         assert tilted.error is not None and tilted.doubtful is not None
         accuracy = tilted.error / jax.lax.stop_gradient(power), tilted.doubtful
+        free = None if self.min_precision is None else (proposals, tilted.mean)
+        proposals = proposals if free is None else self.constrained(*free)
         return Iterate(
-            sites, factorization, conditioned, tilted.log_normalizer, proposals, *accuracy
+            sites, factorization, conditioned, tilted.log_normalizer, proposals, *accuracy, free
         )
 
     def gaps(self, iterate: Iterate) -> Float[Array, " n"]:

@@ -1,7 +1,7 @@
 """What rounding lets a run resolve: when to stop asking for a smaller gap, and when to fail."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ep_jax.engine.problem import Iterate
 
@@ -21,10 +21,21 @@ def default_tolerance(dtype: jnp.dtype) -> float:
     return 1e-6 if dtype == jnp.float64 else 1e-5
 
 
+def held(iterate: Iterate) -> Int[Array, ""]:
+    """How many proposals a floor on the precisions has moved by more than their own error."""
+    if iterate.free is None:
+        return jnp.zeros((), jnp.int32)
+    moved = iterate.conditioned.marginals.gap(iterate.proposals / iterate.free[0])
+    return jnp.sum(moved > _tilting(iterate), dtype=jnp.int32)
+
+
 def noise(iterate: Iterate) -> Float[Array, " n"]:
     """A bound on the gap that rounding alone can keep up at each site."""
     now = iterate.conditioned
+    return jnp.minimum(8 * (now.rounding + now.marginals.rounding()) + _tilting(iterate), 4 * LIMIT)
+
+
+def _tilting(iterate: Iterate) -> Float[Array, " n"]:
     # A factor's own formulas may lose up to three digits, and a quadrature what it reports.
-    eps = jnp.finfo(now.rounding.dtype).eps
-    tilting = 1000 * eps + jnp.minimum(iterate.error, 100 * eps**0.5)
-    return jnp.minimum(8 * (now.rounding + now.marginals.rounding()) + tilting, 4 * LIMIT)
+    eps = jnp.finfo(iterate.error.dtype).eps
+    return 1000 * eps + jnp.minimum(iterate.error, 100 * eps**0.5)

@@ -1,13 +1,16 @@
 """What the engine asks of a schedule."""
 
 import abc
+import math
 from typing import Any, ClassVar, NamedTuple
 
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ep_jax.engine.problem import Iterate, Problem
+from ep_jax.factors.base import Factor, Power
 from ep_jax.families import Site
 from ep_jax.fields import Declared
+from ep_jax.priors.base import Prior
 
 
 class Move(NamedTuple):
@@ -16,11 +19,15 @@ class Move(NamedTuple):
     Attributes:
         step_size: the share of the proposed change that the move takes.
         shortened: how many updates within it the schedule shortened or skipped.
+        energy: for the history, or NaN if the schedule has none of its own.
+        last: whether the schedule can get no further, so that the run ends with this move.
     """
 
     sites: Site
     step_size: Float[Array, ""]
     shortened: Int[Array, ""] | int = 0
+    energy: Float[Array, ""] | float = math.nan
+    last: Bool[Array, ""] | bool = False
 
 
 class Record(NamedTuple):
@@ -33,16 +40,23 @@ class Record(NamedTuple):
         step_size: the share of the proposed change that was taken.
         shortened: how often a step was halved or skipped because it would have been improper.
         least_cavity_precision: the smallest precision of any cavity, after the sweep.
+        energy: minus the evidence formula after the sweep. For `DoubleLoop` it is the EP energy,
+            which is the same at a fixed point, and never rises.
     """
 
     gap: Float[Array, "*sweeps"]
     step_size: Float[Array, "*sweeps"]
     shortened: Int[Array, "*sweeps"]
     least_cavity_precision: Float[Array, "*sweeps"]
+    energy: Float[Array, "*sweeps"]
 
 
 class Schedule(Declared):
     """Which sites move, and how far."""
+
+    def problem(self, prior: Prior, factors: tuple[Factor, ...], power: Power) -> Problem:
+        """What this schedule works on."""
+        return Problem(prior, factors, power)
 
 
 class Iterative(Schedule):

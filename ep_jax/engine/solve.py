@@ -42,11 +42,12 @@ class Result(NamedTuple):
     status: Status
     sweeps: Int[Array, ""]
     history: Record
+    held: Int[Array, ""]
 
 
 @compiled
 def solve(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Result:
-    problem = Problem(prior, factors, options.power)
+    problem = options.schedule.problem(prior, factors, options.power)
     return differentiable(
         problem, options, run(problem, options, all_valid(prior, factors, options))
     )
@@ -78,7 +79,8 @@ def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
             key=options.key,
         )
         moments, known = moments_of(found.iterate), found.iterate.factorization
-        return Result(moments, found.log_evidence, known, found.status, found.sweeps, found.history)
+        record = found.status, found.sweeps, found.history, resolution.held(found.iterate)
+        return Result(moments, found.log_evidence, known, *record)
 
     if not problem.structure.costly or options.progress or jax.default_backend() != "cpu":
         return loop()
@@ -95,7 +97,7 @@ def differentiable(problem: Problem, options: Options, result: Result) -> Result
         # The checkpoint keeps a gradient of the evidence alone from storing the moments' matrices.
         attach = eqx.filter_checkpoint(derivatives.at_fixed_point)
         moving = result._replace(moments=attach(problem, result.moments, result.factorization, ok))
-        source = moving if problem.likelihood.stationary else result
+        source = moving if problem.stationary else result
         result = moving._replace(log_evidence=evidence(problem, source))
     moments, log_evidence = derivatives.nan_derivatives_unless(ok, result[:2])
     return result._replace(moments=moments, log_evidence=log_evidence)
@@ -103,7 +105,7 @@ def differentiable(problem: Problem, options: Options, result: Result) -> Result
 
 def evidence(problem: Problem, result: Result) -> Float[Array, ""]:
     """The log evidence at a fixed point, with one more derivative than `result.moments` has."""
-    if not problem.likelihood.stationary:
+    if not problem.stationary:
         return derivatives.moving_evidence(
             problem, result.moments, result.factorization, result.log_evidence, result.status.ok
         )
@@ -135,6 +137,8 @@ def _one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Res
 
     one = jnp.ones((), jnp.int32)
     least = seen.conditioned.cavities.least_precision().min()
-    record = Record(fixed.gaps(seen).max(), jnp.ones_like(least), one - 1, least)
+    energy = -trees.frozen(log_evidence)
+    record = Record(fixed.gaps(seen).max(), jnp.ones_like(least), one - 1, least, energy)
     history = jax.tree.map(jnp.atleast_1d, record)
-    return Result(moments_of(iterate), log_evidence, iterate.factorization, status, one, history)
+    known = iterate.factorization
+    return Result(moments_of(iterate), log_evidence, known, status, one, history, one - 1)

@@ -95,7 +95,8 @@ class Objective(eqx.Module):
 
     def problem(self, x: Vector) -> tuple[Problem, Bool[Array, ""]]:
         model = arguments.model(*trees.put(self.model, self.values(x)))
-        return Problem(*model, self.options.power), all_valid(*model, self.options)
+        problem = self.options.schedule.problem(*model, self.options.power)
+        return problem, all_valid(*model, self.options)
 
     def flat(self, parts: list[Array]) -> Vector:
         """One array for each learned leaf, as a vector."""
