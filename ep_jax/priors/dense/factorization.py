@@ -75,12 +75,12 @@ class Factorization(NamedTuple):
         )
 
     def by_full_product(self, weights: Float[Array, " n"] | float) -> Float[Array, "n n"]:
-        rows = self._rows(weights)
+        rows = self.rows(weights)
         return with_diagonal(matmul(rows * -self.sign, rows.T), 0.0)
 
     def by_triangle(self, weights: Float[Array, " n"] | float, dtype: Any) -> Float[Array, "n n"]:
         """`off_diagonal` in `dtype` if no site is negative, from 40% of the products."""
-        rows, n = self._rows(weights).astype(dtype), len(self.pivots)
+        rows, n = self.rows(weights).astype(dtype), len(self.pivots)
         bands = [
             jnp.pad(
                 matmul(rows[start:stop, start:], rows[:stop, start:].T), ((0, 0), (0, n - stop))
@@ -90,7 +90,7 @@ class Factorization(NamedTuple):
         lower = jnp.tril(jnp.concatenate(bands), -1)
         return -(lower + lower.T)
 
-    def _rows(self, weights: Float[Array, " n"] | float) -> Float[Array, "n n"]:
+    def rows(self, weights: Float[Array, " n"] | float) -> Float[Array, "n n"]:
         rows = with_diagonal(self.inverse, 1 / self.pivots)
         return (weights * self.sign / self.scale)[:, None] * rows
 
