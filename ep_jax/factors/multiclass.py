@@ -1,27 +1,26 @@
 """Labels with any number of classes."""
 
 import math
-import operator
 from collections.abc import Iterator
 from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
-from ep_jax.factors import truncation
 from ep_jax.factors.base import Factor, Power, Tilted, is_one, prepared, tilt_sites, trusted
+from ep_jax.factors.density import Density
 from ep_jax.factors.nested import Nested
+from ep_jax.factors.predictive import Levels
+from ep_jax.factors.special import log_cdf
 from ep_jax.families import Distribution, MultivariateNormal, MultivariateNormalSite
-from ep_jax.families.base import sample_shape
-from ep_jax.families.multivariate_normal import multivariate, multivariate_site
+from ep_jax.families.multivariate_normal import multivariate, multivariate_site, vector_length
 from ep_jax.families.normal import normal
-from ep_jax.fields import Rule, checked, field
-from ep_jax.inputs import Numbers, concrete
+from ep_jax.fields import Rule, field
+from ep_jax.inputs import Numbers
 from ep_jax.linalg import matmul, matvec, symmetric
 
 
@@ -46,13 +45,7 @@ class Multiclass(Factor):
     def __init__(
         self, y: Numbers, *, classes: int, mask: Numbers = None, weight: Numbers = None
     ) -> None:
-        if np.ndim(classes) or np.asarray(classes).dtype.kind not in "iuf" or not (
-            classes >= 2 and classes % 1 == 0
-        ):
-            raise ValueError(
-                f"Multiclass: classes must be their number, at least 2, but is {classes!r}"
-            )
-        self.y, self.classes = y, int(classes)
+        self.y, self.classes = y, vector_length(classes, "Multiclass: classes")
         self.mask, self.weight = mask, weight
 
     def relations(self) -> Iterator[Rule]:
@@ -81,10 +74,17 @@ class Multiclass(Factor):
         )
         return trees.replace(tilted, matched=cavities * site, ratio=site)
 
+    def log_density(self, f: Float[Array, " c"]) -> Float[Array, ""]:
+        leads = trees.build(_Leads, leads=matvec(self._differences(f), f), mask=None, weight=None)
+        tilted = leads.tilt(normal(jnp.zeros((), f.dtype), jnp.ones((), f.dtype)), 1.0)
+        return trees.nan_unless(trusted(tilted), tilted.log_normalizer)
+
     def predictive(self, latent: MultivariateNormal, **per_row: Numbers) -> "Classes":
         self.for_new_rows(latent, [], **per_row)
         if not isinstance(latent, MultivariateNormal):
-            raise ValueError(f"Multiclass needs a MultivariateNormal, not a {type(latent).__name__}")
+            raise ValueError(
+                f"Multiclass needs a MultivariateNormal, not a {type(latent).__name__}"
+            )
         return Classes(_probabilities(*prepared(Multiclass(0, classes=self.classes), latent)))
 
     def _differences(self, f: Float[Array, "... c"]) -> Float[Array, "... k c"]:
@@ -100,14 +100,28 @@ class Multiclass(Factor):
         return (labels == y).astype(f.dtype) - (labels == others)
 
 
+class _Leads(Density):
+    """The chance that the label's value beats all others, given its own noise `f`."""
+
+    leads: Float[Array, " k"] = field("data", rank=1)
+
+    log_concave: ClassVar[bool] = True
+
+    def log_density(self, f: Array) -> Float[Array, ""]:
+        return log_cdf(self.leads + f).sum()
+
+    def landmarks(self) -> Float[Array, " 1"]:
+        return -self.leads.min(keepdims=True)
+
+
 @compiled
-def _probabilities(factor: Multiclass, latent: MultivariateNormal) -> Float[Array, "*batch c"]:
+def _probabilities(factor: Factor, latent: Distribution) -> Float[Array, "*batch c"]:
     def score(label: Array) -> Array:
         tilted = tilt_sites(factor.updated(y=label), latent, 1.0)
         return trees.nan_unless(trusted(tilted), tilted.log_normalizer)
 
     # Each class has its own approximation, and together they miss 1 by a little.
-    scores = jax.lax.map(score, jnp.arange(factor.classes, dtype=factor.y.dtype))
+    scores = jax.lax.map(score, jnp.arange(*latent.event_shape, dtype=latent.mean.dtype))
     return jax.nn.softmax(jnp.moveaxis(scores, 0, -1))
 
 
@@ -125,10 +139,7 @@ class Classes(eqx.Module):
         return self.mean * (1 - self.mean)
 
     def quantile(self, probability: Numbers) -> Float[Array, "*batch"]:
-        level = jnp.asarray(checked(probability, "probability", constraints.between(0.0, 1.0)))
-        below = jnp.cumsum(self.mean[..., :-1], axis=-1) < level[..., None]
-        return below.sum(axis=-1) + 0 * self.mean[..., 0]
+        return Levels(self.mean).quantile(probability)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Array:
-        full_shape = sample_shape(shape) + self.mean.shape[:-1]
-        return self.quantile(jax.random.uniform(key, full_shape, self.mean.dtype))
+        return Levels(self.mean).sample(key, shape)

@@ -138,8 +138,11 @@ def _settle(nested: Nested) -> tuple[NormalSite, Float[Array, " n"], Bool[Array,
             )
             marginal = normal(mean, lax.dynamic_slice_in_dim(links[:, 0], k, 1, axis=1))
             _, tilted, proposal = nested.step(marginal, old)
+            assert tilted.error is not None
             gap = marginal.gap(proposal / old)
-            noise = 1000 * marginal.rounding() * (1 + proposal.precision * h.variance.max(1)[:, None])
+            noise = (
+                1000 * marginal.rounding() * (1 + proposal.precision * h.variance.max(1)[:, None])
+            )
             noise += 4 * tilted.error / inner_power
 
             change = (proposal / old) ** last.step_size[:, None]

@@ -210,6 +210,14 @@ def multivariate_site(precision: Array, precision_mean: Array) -> MultivariateNo
     return build(MultivariateNormalSite, precision=precision, precision_mean=precision_mean)
 
 
+def vector_length(value: Any, name: str) -> int:
+    """An argument that says how many values a site sees."""
+    is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+    if not (is_number and value >= 2 and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number and at least 2, but is {value!r}")
+    return int(value)
+
+
 def covariance_rules(covariance: Any) -> Iterator[Rule]:
     """Symmetric and positive semidefinite, both with an allowance for rounding."""
     xp = covariance.__array_namespace__()

@@ -5,6 +5,7 @@ an offset `u` with a flat prior. Given the offsets the functions are independent
 have the posterior precision `P = Σ_c W_c` (Riihimäki, Jylänki and Vehtari 2013, section 3.3).
 """
 
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -43,10 +44,12 @@ class Contrasts(Factored):
         self.offsets = factorize(with_diagonal(P, 0.0), spread, 1 / spread)
 
         p = site_precision(self.functions).T
-        Z = _whitened(self.offsets, covariances * p.T[:, None])
+        Z = _through_offsets(self.functions, self.offsets, covariances)
         self.precision = _contrast_precision(p)
-        self.covariance = blocks.from_diagonals(diagonal(covariances).T)
-        self.covariance += einsum("cik,dik->icd", Z, Z)
+        self.covariance = blocks.from_diagonals(
+            (self.functions.kept * self.functions.cavity_variance).T
+        )
+        self.covariance += (Z[:, None] * Z).sum(axis=-1).T
         self.kept = jnp.eye(len(K), dtype=K.dtype) - matmul(self.covariance, self.precision)
         self.log_determinant = (
             self.functions.log_determinant
@@ -62,7 +65,7 @@ class Contrasts(Factored):
 
     def between_points(self) -> Whole:
         covariances = lax.map(_covariance, self.functions)
-        Z = _whitened(self.offsets, covariances * site_precision(self.functions)[:, None])
+        Z = _through_offsets(self.functions, self.offsets, covariances)
         return blocks.from_functions(covariances) + einsum("cik,djk->cidj", Z, Z)
 
     def data_precision(self) -> ByFunction:
@@ -85,6 +88,17 @@ class Contrasts(Factored):
         return blocks.from_diagonals((own * own_too).sum(axis=-1)) - matmul(shared, shared_too.mT)
 
 
+def _through_offsets(
+    functions: Factorization, offsets: Factorization, covariances: ByFunction
+) -> ByFunction:
+    """`Z` with `Z Zᵀ = G P⁻¹ Gᵀ`. It takes the place of `covariances` in memory."""
+
+    def overwrite(c: Array, Z: ByFunction) -> ByFunction:
+        return Z.at[c].set(_whitened(offsets, Z[c] * site_precision(functions)[c]))
+
+    return lax.fori_loop(0, len(covariances), overwrite, covariances)
+
+
 def _covariance(known: Factorization) -> Float[Array, "n n"]:
     between = known.by_triangle(1.0, known.pivots.dtype)
     return with_diagonal(between, known.kept * known.cavity_variance)
@@ -96,8 +110,11 @@ def _data_precision(known: Factorization, covariance: Array) -> Float[Array, "n 
 
 
 def _whitened(offsets: Factorization, rows: Float[Array, "... n"]) -> Float[Array, "... n"]:
-    """`Z` with `Z Zᵀ = rows P⁻¹ rowsᵀ`."""
-    return offsets.whiten(rows * offsets.scale)
+    """`Z` with `Z Zᵀ = rows P⁻¹ rowsᵀ`. Bands of columns skip most of the factor's zeros."""
+    n, rows = len(offsets.scale), rows * offsets.scale
+    edges = [0, n] if n < 400 else [0, n // 4, n // 2, 3 * n // 4, n]
+    bands = [matmul(rows[..., :b], offsets.inverse[:b, a:b]) for a, b in pairwise(edges)]
+    return jnp.concatenate(bands, axis=-1) + rows / offsets.pivots
 
 
 def _contrast_precision(p: Values) -> ByPoint:

@@ -49,7 +49,9 @@ class Rotated(Factored):
 
     def data_precision(self) -> ByFunction:
         T = self.precision
-        W = blocks.with_point_blocks(-blocks.rotated(self.between_points(), T), matmul(T, self.kept))
+        W = blocks.with_point_blocks(
+            -blocks.rotated(self.between_points(), T), matmul(T, self.kept)
+        )
         return jnp.moveaxis(jnp.diagonal(W, axis1=0, axis2=2), -1, 0)
 
     def explained(
@@ -63,7 +65,7 @@ class Rotated(Factored):
 
 
 def eigenbasis(precision: ByPoint, prior_variance: Values) -> tuple[Values, ByPoint, ByPoint]:
-    """Eigenvalues in the prior's units, a `basis` that makes each site diagonal, and its inverse."""
+    """Eigenvalues in the prior's units, a basis that makes each site diagonal, and its inverse."""
     std = jnp.sqrt(prior_variance)
     values, vectors = solvers.eigen(std[:, :, None] * precision * std[:, None])
     return values, std[:, :, None] * vectors, vectors.mT / std[:, None]

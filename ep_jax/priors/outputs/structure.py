@@ -48,7 +48,7 @@ class Outputs(Structure):
         return Contrasts(*arrays) if self.contrasts else Rotated(*arrays)
 
     def known(self, sites: Sites, factorization: Factored) -> tuple[ByFunction, ByPoint, Factored]:
-        """The arguments of `derivatives`: the precision that was factored, moving with the sites."""
+        """What `derivatives` takes: the precision that was factored, moving with the sites."""
         given = symmetric(sites.precision)
         return self.K, factorization.precision + (given - lax.stop_gradient(given)), factorization
 
@@ -108,7 +108,9 @@ class Outputs(Structure):
         zeros = jnp.zeros_like(marginals.mean), jnp.zeros_like(marginals.covariance)
         return BlockTracker(blocks.by_points(covariance), marginals, cavities, *zeros)
 
-    def response(self, sites: Sites, conditioned: Conditioned, factorization: Factored) -> Surrogate:
+    def response(
+        self, sites: Sites, conditioned: Conditioned, factorization: Factored
+    ) -> Surrogate:
         coupling = (
             surrogates.LowRankCoupling(self.sketch(), factorization)
             if self.contrasts
@@ -121,4 +123,6 @@ class Outputs(Structure):
 
 
 def flattened(mean: Values, covariance: Whole) -> MultivariateNormal:
-    return multivariate(mean.ravel(), symmetric(blocks.by_points(covariance).reshape(mean.size, -1)))
+    return multivariate(
+        mean.ravel(), symmetric(blocks.by_points(covariance).reshape(mean.size, -1))
+    )
