@@ -126,7 +126,7 @@ class Logit(Binary, Density):
         self.mask, self.weight = mask, weight
 
     def log_density(self, f: Array) -> Float[Array, ""]:
-        return jax.nn.log_sigmoid(self.sign * f)
+        return special.log_sigmoid(self.sign * f)
 
     def landmarks(self) -> Float[Array, " k"]:
         return jnp.zeros(1)

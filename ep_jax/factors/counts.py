@@ -35,7 +35,7 @@ class Count(Observation):
     log_concave: ClassVar[bool] = True
     discrete: ClassVar[bool] = True
 
-    def smoothness(self) -> float:
+    def smoothness(self) -> Array | float:
         return math.pi / 2
 
 
@@ -132,7 +132,7 @@ class NegativeBinomial(Count):
 
     def cdf(self, latent: Normal) -> Array:
         def log_rate(own: NegativeBinomial, u: Array) -> Array:
-            return jnp.log(own.y + own.concentration) + jax.nn.log_sigmoid(own.log_odds(u))
+            return jnp.log(own.y + own.concentration) + special.log_sigmoid(own.log_odds(u))
 
         return self.cdf_by_parts(latent, log_rate)
 
@@ -168,7 +168,7 @@ class Binomial(Count):
         yield Rule("y", "at most trials", self.y <= self.trials)
 
     def log_chance(self, f: Array) -> Array:
-        return jax.nn.log_sigmoid(f) if self.link == "logit" else special.log_cdf(f)
+        return special.log_sigmoid(f) if self.link == "logit" else special.log_cdf(f)
 
     def log_kernel(self, f: Array) -> Array:
         failures = self.trials - self.y

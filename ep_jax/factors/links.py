@@ -13,9 +13,9 @@ from ep_jax.families.normal import normal
 
 
 def log_normal_moments(
-    latent: Normal, scale: Array, dispersion: Array | float
+    latent: Normal, scale: Array | float, dispersion: Array | float
 ) -> tuple[Array, Array]:
-    """Mean and variance of data with the mean `μ = scale · eᶠ` and the variance `dispersion · μ²`."""
+    """The moments of data with the mean `μ = scale · eᶠ` and the variance `dispersion · μ²`."""
     mean = scale * jnp.exp(latent.mean + latent.variance / 2)
     return mean, mean**2 * (jnp.expm1(latent.variance) + dispersion * jnp.exp(latent.variance))
 

@@ -35,7 +35,7 @@ class LogDensity(Density):
     3.46
     """
 
-    fn: Callable[..., Any]
+    fn: Any = eqx.field(kw_only=True)
     y: Float[Array, "*n"] = field("data", constraint=not_nan, rank=None)
     parameters: dict[str, Any] = eqx.field(kw_only=True)
     kinds: tuple[tuple[str, Declaration], ...] = eqx.field(static=True, kw_only=True, repr=False)

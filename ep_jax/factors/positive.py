@@ -154,7 +154,7 @@ class Beta(Observation):
         self.mask, self.weight = mask, weight
 
     def log_chance(self, f: Array) -> Array:
-        return jax.nn.log_sigmoid(f)
+        return special.log_sigmoid(f)
 
     def log_kernel(self, f: Array) -> Array:
         def side(log_mean: Array, log_y: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.special import log_ndtr
 from jaxtyping import Array
@@ -20,12 +21,34 @@ def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
     return total
 
 
+@jax.custom_jvp
 def exp_excess(x: Array) -> Array:
-    """`eˣ − 1 − x`."""
-    small = jnp.abs(x) < (0.05 if x.dtype == jnp.float64 else 0.5)
-    near = jnp.where(small, x, 0)
-    series = _polynomial(tuple(1 / math.factorial(k) for k in range(9, 1, -1)), near)
-    return jnp.where(small, near * near * series, jnp.exp(x) - 1 - x)
+    """`eˣ − 1 − x`. Near zero it is a series, so that a large multiple of it keeps its digits."""
+    reach, order = (0.004, 5) if x.dtype == jnp.float64 else (0.5, 9)
+    series = _polynomial(tuple(1 / math.factorial(k) for k in range(order, 1, -1)), x)
+    return jnp.where(jnp.abs(x) < reach, x * x * series, jnp.exp(x) - 1 - x)
+
+
+@exp_excess.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), value = primals, exp_excess(*primals)
+    return value, jnp.where(x < -30, -1, value + x) * tangents[0]
+
+
+@jax.custom_jvp
+def log_sigmoid(x: Array) -> Array:
+    """`−log(1 + e⁻ˣ)`, through the series of artanh: on the CPU, `log1p` is not vectorised."""
+    small = jnp.exp(jnp.where(x < 0, x, -x))
+    s = small / (2 + small)
+    terms = 15 if x.dtype == jnp.float64 else 7
+    return jnp.minimum(x, 0) - s * _polynomial(tuple(2 / (2 * k + 1) for k in range(terms))[::-1], s * s)
+
+
+@log_sigmoid.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,) = primals
+    small = jnp.exp(jnp.where(x < 0, x, -x))
+    return log_sigmoid(x), jnp.where(x < 0, 1, small) / (1 + small) * tangents[0]
 
 
 def stirling(x: Array) -> Array:

@@ -1,13 +1,12 @@
 """The one quadrature, behind every factor on a number that has no closed form.
 
 Each site takes the cheapest rule whose own estimate of its error is small enough: equally spaced
-nodes around the mode, then more of them, and then adaptive panels.
+nodes around the mode, more of them, nodes that crowd round a landmark, and then adaptive panels.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,13 +17,11 @@ from ep_jax.factors.quadrature.chunks import in_blocks, where_pending
 from ep_jax.factors.quadrature.integrand import Integral, Integrand, accuracy
 from ep_jax.factors.quadrature.jacobian import by_site_jacobians
 from ep_jax.factors.quadrature.panels import panels
-from ep_jax.factors.quadrature.trapezoid import trapezoid
+from ep_jax.factors.quadrature.trapezoid import ladder_for, may_do, trapezoid
 from ep_jax.factors.quadrature.window import Window, find_window
 
 __all__ = ["Integral", "Integrand", "integrate"]
 
-# The trapezoid rule's sizes, in passes. An unknown factor starts with the last, to be seen closely.
-_PASSES = (1, 3, 8)
 # Sites in a block, and in a chunk for each rule. A CPU wants them in its cache.
 _ON_CPU, _ELSEWHERE = (8192, 256, 16), (2**18, 2**16, 2**11)
 
@@ -57,31 +54,24 @@ def _integrate_block(describe: Callable[[Any, Any], Integrand], shared: Any, row
         trees.frozen(rows)
     )
     example = describe(shared, jax.tree.map(lambda x: x[0], rows))
-    known = example.smoothness is not None or example.log_concave
-    ladder = jnp.array(_PASSES if known else _PASSES[-1:], jnp.int32)
+    proper = jax.vmap(lambda row: describe(shared, row).cavity.is_proper())(rows)
 
     def pending(table: Float[Array, "n fields"]) -> Bool[Array, " n"]:
-        # There is nothing to find for an improper cavity.
-        return ~_unpack(table).settled() & proper
+        return proper & ~_unpack(table).settled()
 
-    def climb(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rung, table = state
-
+    def climb(rule: Array, table: Float[Array, "n fields"]) -> Float[Array, "n fields"]:
         def fast(own: tuple[Any, Window], _: Array) -> Array:
-            return _pack(trapezoid(describe(shared, own[0]), own[1], ladder[rung]))
+            return _pack(trapezoid(describe(shared, own[0]), own[1], rule))
 
-        return rung + 1, where_pending(pending(table), jax.vmap(fast), (rows, windows), table, many)
+        hopeful = jax.vmap(lambda row, own: may_do(describe(shared, row), own, rule))(rows, windows)
+        return where_pending(pending(table) & hopeful, jax.vmap(fast), (rows, windows), table, many)
 
     def slow(own: tuple[Any, Array], needed: Array) -> Array:
         return _pack(panels(describe(shared, own[0]), own[1], needed))
 
-    proper = jax.vmap(lambda row: describe(shared, row).cavity.is_proper())(rows)
-    width = len(Integral._fields) - 1 + len(example.statistics_at(windows.mode[:1]))
-    _, table = lax.while_loop(
-        lambda state: (state[0] < len(ladder)) & eqxi.unvmap_any(pending(state[1]).any()),
-        climb,
-        (jnp.int32(0), jnp.full((len(proper), width), jnp.nan, windows.mode.dtype)),
-    )
+    width = len(Integral._fields) - 1 + example.statistics_size
+    table = jnp.full((len(proper), width), jnp.nan, windows.mode.dtype)
+    table = lax.fori_loop(0, len(ladder_for(example).start), climb, table)
     return _unpack(where_pending(pending(table), jax.vmap(slow), (rows, windows.mode), table, few))
 
 
@@ -92,4 +82,4 @@ def _pack(integral: Integral) -> Float[Array, " fields"]:
 
 def _unpack(table: Float[Array, "n fields"]) -> Integral:
     count = len(Integral._fields) - 1
-    return Integral(*table[:, :count].T, table[:, count:])
+    return Integral._make([*table[:, :count].T, table[:, count:]])

@@ -41,13 +41,15 @@ def where_pending(
     `work` gets `size` of the `rows` at a time, and which of them are not padding.
     """
     size = min(size, len(pending))
+    count = len(pending)
     ranks = jnp.cumsum(pending, dtype=jnp.int32)
-    chunks = eqxi.unvmap_max(-(-ranks[-1] // size))
+    # The indices of the pending rows in order, and then one that is past the end.
+    order = jnp.full(count + size, count, jnp.int32)
+    order = order.at[jnp.where(pending, ranks - 1, len(order))].set(jnp.arange(count, dtype=jnp.int32), mode="drop")
 
     def place(chunk: Array, results: T) -> T:
-        wanted = chunk * size + jnp.arange(1, size + 1, dtype=jnp.int32)
-        indices = jnp.searchsorted(ranks, wanted)
-        part = work(trees.take(rows, indices), wanted <= ranks[-1])
+        indices = lax.dynamic_slice_in_dim(order, chunk * size, size)
+        part = work(trees.take(rows, indices), indices < count)
         return jax.tree.map(lambda whole, x: whole.at[indices].set(x, mode="drop"), results, part)
 
-    return lax.fori_loop(jnp.int32(0), chunks, place, known)
+    return lax.fori_loop(jnp.int32(0), eqxi.unvmap_max(-(-ranks[-1] // size)), place, known)

@@ -62,6 +62,10 @@ class Integrand(NamedTuple):
         pull = (origin - self.cavity.mean + offsets) / self.cavity.variance
         return values + self.log_cavity(origin, offsets), slopes - pull
 
+    @property
+    def statistics_size(self) -> int:
+        return jax.eval_shape(self.statistics_at, self.landmarks).shape[0]
+
     def statistics_at(self, f: Float[Array, " m"]) -> Float[Array, "s m"]:
         if self.statistics is None:
             return jnp.zeros((0, len(f)), f.dtype)

@@ -38,10 +38,12 @@ class _Panel(NamedTuple):
 
     Attributes:
         lower, upper: offsets from the origin.
-        scale: the log of the unit of `mass`, `first`, `second` and `error`.
+        scale: the log of the unit of `mass`, `first` and `second`.
         first, second: moments of the position within the panel, from −1 to 1.
-        peak: the log height that the density may reach unseen between two nodes.
-        cavity, factor: the largest logs of each at the nodes.
+        error: the log of an estimate of the error in the mass.
+        peak: the log of the mass that a peak between two nodes may have.
+        cavity: the log of the cavity's largest value times the width.
+        factor: the largest log factor at the nodes.
         undefined: the largest log density in a panel where the factor is not always a number.
     """
 
@@ -84,12 +86,11 @@ def panels(site: Integrand, origin: Float[Array, ""], needed: Bool[Array, ""]) -
         live = (state.live & ~(state.split & ~starting)) | (slots // _NEW == state.rounds)
         integral, urgency = _combine(site, origin, table, live)
 
-        split, children = jnp.zeros_like(live), []
-        for _ in range(_WORST):
-            worst = jnp.argmax(jnp.where(live & ~split, urgency, -jnp.inf))
-            split |= slots == worst
-            children.append(jnp.linspace(*lax.stop_gradient(table[:2, worst]), _PIECES + 1))
-        edges = jnp.stack(children)
+        worst = lax.top_k(jnp.where(live, urgency, -1).astype(jnp.float32), _WORST)[1]
+        split = (slots == worst[0]) | (slots == worst[1])
+        lower, upper = lax.stop_gradient(table[:2, worst, None])
+        share = np.linspace(0, 1, _PIECES + 1, dtype=origin.dtype)
+        edges = lower * (1 - share) + upper * share
         children = jnp.stack([edges[:, :-1].ravel(), edges[:, 1:].ravel()])
 
         # A site that has finished keeps its answer, whatever the others in its chunk need.
@@ -98,7 +99,7 @@ def panels(site: Integrand, origin: Float[Array, ""], needed: Bool[Array, ""]) -
         return _State(state.rounds + 1, table, live, split, children, integral, running)
 
     nothing = jnp.zeros(len(slots), bool)
-    table = jnp.zeros((_FIELDS + len(site.statistics_at(origin[None])), len(slots)), origin.dtype)
+    table = jnp.zeros((_FIELDS + site.statistics_size, len(slots)), origin.dtype)
     blank = trees.zeros_for(lambda: _combine(site, origin, table, nothing)[0])
     start = _State(jnp.int32(0), table, nothing, nothing, first[0], blank, needed)
     found = lax.while_loop(
@@ -145,29 +146,30 @@ def _measure(site: Integrand, origin: Array, lower: Array, upper: Array) -> Floa
 
     alarm = jnp.where(undefined, jnp.where(in_bulk, jnp.inf, 0), -jnp.inf)
     columns = [logs, jnp.append(peak, -jnp.inf), cavity, logs - cavity, alarm]
-    top, *largest, alarm = lax.stop_gradient(jnp.stack(columns)).max(axis=1)
+    top, peak, cavity, factor, alarm = lax.stop_gradient(jnp.stack(columns)).max(axis=1)
     alarm = jnp.where(alarm == 0, top, alarm)
 
     full = logs > top - 80
     p = jnp.where(full, jnp.exp(logs - top), 0)
-    sums = matmul(p, _BASIS.astype(dtype))
+    sums = matmul(p, jnp.asarray(_BASIS, dtype))
     statistics = jnp.where(full, site.statistics_at(origin + offsets), 0)
-    row = _Panel(
-        lower, upper, top + jnp.log(half), *sums[:3], jnp.abs(sums[3:]).sum(), *largest, alarm
-    )
+    width, error = jnp.log(half), jnp.log(lax.stop_gradient(jnp.abs(sums[3:]).sum()))
+    sizes = top + width + error, peak + width, cavity + width
+    row = _Panel._make([lower, upper, top + width, *sums[:3], *sizes, factor, alarm])
     return jnp.concatenate([jnp.stack(row), matmul(statistics, p * _WEIGHTS.astype(dtype))])
 
 
 def _combine(
     site: Integrand, origin: Array, table: Array, live: Array
 ) -> tuple[Integral, Float[Array, " slots"]]:
-    """The integral over the `live` panels, and the log of each one's share in its error."""
-    own, lowest = _Panel(*table[:_FIELDS]), jnp.finfo(table.dtype).min
+    """The integral over the `live` panels, and each one's share in its error."""
+    own = _Panel._make(table[:_FIELDS])
     middle, half = lax.stop_gradient(((own.upper + own.lower) / 2, (own.upper - own.lower) / 2))
     scales = jnp.stack([own.scale, own.factor, own.undefined])
     top, factor, undefined = lax.stop_gradient(jnp.where(live, scales, -jnp.inf)).max(axis=1)
     found = top > -jnp.inf
-    weights = jnp.where(live & found, jnp.exp(lax.stop_gradient(own.scale) - top), 0)
+    heights = jnp.where(live & found, lax.stop_gradient(own.scale) - top, -jnp.inf)
+    weights = jnp.exp(heights)
 
     mass, moment = matmul(jnp.stack([own.mass, middle * own.mass + half * own.first]), weights)
     offset = moment / mass
@@ -177,16 +179,16 @@ def _combine(
     log_mass = top + jnp.log(mass)
 
     # A hidden peak is not feared where even the factor's largest value would not make it matter.
-    unseen = jnp.minimum(own.peak, own.cavity + factor) + _SURPRISE + jnp.log(half)
-    leverage = 1 + (jnp.abs(away) + half) ** 2 / jnp.maximum(variance, 1e-30 * site.cavity.variance)
-    urgency = jnp.maximum(own.scale + jnp.log(own.error), unseen) - log_mass
-    urgency += jnp.log(jnp.minimum(leverage, 1e30))
-    error = jnp.where(live, jnp.exp(urgency), 0).sum()
+    unseen = jnp.minimum(own.peak, own.cavity + factor) + _SURPRISE
     # Until there is any mass, the widest panels near the cavity are searched.
-    urgency = jnp.where(found, urgency, own.cavity / 16 + jnp.log(half))
+    centred = own.cavity + site.cavity.log_prob(origin)
+    shares = jnp.where(found, jnp.maximum(own.error, unseen) - log_mass, centred / 16)
+    leverage = 1 + jnp.where(found, (jnp.abs(away) + half) ** 2 / jnp.abs(variance), 0)
+    urgency = jnp.exp(jnp.minimum(jnp.where(live, shares, -jnp.inf), 30)) * jnp.fmin(leverage, 1e24)
+    error = urgency.sum()
 
     cut_short = undefined + jnp.log(variance) / 2 > log_mass - accuracy(table.dtype).depth
     error = jnp.where(found, error, 0) + jnp.where(cut_short | (undefined == jnp.inf), jnp.inf, 0)
     expectations = matmul(table[_FIELDS:], weights) / mass
     integral = from_moments(site.cavity, origin, log_mass, offset, variance, error, expectations)
-    return integral, jnp.fmax(urgency, lowest)
+    return integral, lax.stop_gradient(urgency)

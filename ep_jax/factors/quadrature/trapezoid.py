@@ -1,10 +1,12 @@
-"""The fast rule: equally spaced nodes across the window.
+"""The fast rule: equally spaced nodes across the window, or nodes that crowd round a landmark.
 
-For a smooth density that has died away at both ends, its error falls exponentially with the
-spacing (Trefethen and Weideman 2014). The even nodes against the odd ones estimate it.
+For a smooth density that has died away at both ends, the error falls exponentially with the
+spacing. The even nodes against the odd ones estimate it.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,50 +18,109 @@ from ep_jax.factors.quadrature.integrand import Integral, Integrand, accuracy, f
 from ep_jax.factors.quadrature.window import Window
 from ep_jax.linalg import matmul
 
-NODES_A_PASS = 32
-
-# Where a second mode is sought, in the cavity's standard deviations.
-_FAR = np.outer([-1, 1], [8, 9.5, 12, 16, 24, 48, 256, 4096]).ravel()
+_NODES_A_PASS = 32
+_FLOOR = 60.0
 
 
-def trapezoid(site: Integrand, window: Window, passes: Int[Array, ""]) -> Integral:
-    """The rule with `passes` times `NODES_A_PASS` nodes."""
-    cavity, dtype = site.cavity, window.mode.dtype
-    last = (passes * NODES_A_PASS - 1).astype(dtype)
+class Ladder(NamedTuple):
+    """Rules on [−1, 1] in rising order of cost. Each is a run of passes in the same tables.
+
+    Attributes:
+        basis: for each node, its weight times 1, x and x²; the same with alternating signs; and
+            its weight if it is the first node, or the last.
+        crowded: whether a rule's nodes are `sinh` of equally spaced ones.
+        spacing: between a rule's closest nodes.
+    """
+
+    nodes: Float[Array, "passes nodes"]
+    basis: Float[Array, "passes nodes 8"]
+    start: Int[Array, " rules"]
+    stop: Int[Array, " rules"]
+    crowded: Bool[Array, " rules"]
+    spacing: Float[Array, " rules"]
+
+
+def ladder_for(site: Integrand) -> Ladder:
+    # A rule is its number of passes, and the largest argument of sinh or 0.
+    if site.smoothness is not None:
+        rules = (1, 0.0), (3, 0.0), (5, 5.5), (9, 10.0)
+    else:
+        # A factor of which nothing is known is looked at closely from the start.
+        rules = ((2, 0.0), (8, 0.0)) if site.log_concave else ((8, 0.0),)
+    return Ladder(*map(jnp.asarray, _tables(rules, site.cavity.mean.dtype)))
+
+
+@functools.cache
+def _tables(rules: tuple[tuple[int, float], ...], dtype: np.dtype) -> list[np.ndarray]:
+    nodes, bases = [], []
+    for passes, reach in rules:
+        x, step = np.linspace(-1, 1, passes * _NODES_A_PASS, retstep=True)
+        weights = np.full_like(x, step)
+        if reach:
+            weights *= reach * np.cosh(reach * x) / np.sinh(reach)
+            x = np.sinh(reach * x) / np.sinh(reach)
+        powers, signs = np.vander(x, 3, increasing=True), (-1) ** np.arange(len(x))[:, None]
+        nodes.append(x)
+        bases.append(weights[:, None] * np.c_[powers, signs * powers, x == x[0], x == x[-1]])
+    counts = np.array([passes for passes, _ in rules])
+    return [
+        np.concatenate(nodes).reshape(-1, _NODES_A_PASS).astype(dtype),
+        np.concatenate(bases).reshape(-1, _NODES_A_PASS, 8).astype(dtype),
+        (counts.cumsum() - counts).astype(np.int32),
+        counts.cumsum().astype(np.int32),
+        np.array([reach > 0 for _, reach in rules]),
+        np.array([np.diff(x).min() for x in nodes], dtype),
+    ]
+
+
+def _span(site: Integrand, window: Window, crowded: Array) -> tuple[Array, Array]:
+    """The offset of the rule's middle from the mode, and half its width."""
+    mark = jnp.clip(lax.stop_gradient(site.landmarks[0]) - window.mode, window.lower, window.upper)
+    middle = jnp.where(crowded, mark, (window.upper + window.lower) / 2)
+    return middle, jnp.maximum(window.upper - middle, middle - window.lower)
+
+
+def may_do(site: Integrand, window: Window, rule: Int[Array, ""]) -> Bool[Array, ""]:
+    """Whether the rule is worth trying."""
+    ladder = ladder_for(site)
+    spacing = _span(site, window, ladder.crowded[rule])[1] * ladder.spacing[rule]
+    if site.smoothness is None:
+        return spacing > 0
+    return spacing < site.smoothness * jnp.where(ladder.crowded[rule], 0.25, 1.5)
+
+
+def trapezoid(site: Integrand, window: Window, rule: Int[Array, ""]) -> Integral:
+    """The integral by that rule of the site's ladder."""
+    cavity, ladder = site.cavity, ladder_for(site)
+    middle, half = _span(site, window, ladder.crowded[rule])
 
     # Nodes that follow the cavity give a weak site's derivatives without cancellation.
     still = trees.frozen(cavity)
-    wide = window.upper - window.lower > 10 * still.std
-    stretch = jnp.where(wide, cavity.std / still.std, 1)
+    follows = (half > 5 * still.std) & (rule == 0)
+    stretch = jnp.where(follows, _unit_ratio(cavity.std), 1)
     shift = cavity.mean - still.mean + (window.mode - still.mean) * (stretch - 1)
-    origin = window.mode + jnp.where(wide, shift, 0)
-    middle = stretch * (window.upper + window.lower) / 2
-    half = stretch * (window.upper - window.lower) / 2
+    origin = window.mode + jnp.where(follows, shift, 0)
+    middle, half = stretch * middle, stretch * half
 
-    def add_pass(count: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        index = count * NODES_A_PASS + jnp.arange(NODES_A_PASS, dtype=count.dtype)
-        u, sign = index * (2 / last) - 1, 1 - 2 * (index % 2)
-        columns = [u**0, u, u * u, sign, sign * u, sign * u * u, index == 0, index == last]
-        basis = jnp.stack(columns, axis=1).astype(dtype)
-
-        offsets = middle + half * u
+    def add_pass(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        offsets, basis = middle + half * ladder.nodes[index], ladder.basis[index]
         values, slopes = site.factor_at(origin + offsets)
         logs = values - window.level + site.log_cavity(origin, offsets)
         # A node without mass may have a slope or a tangent that is not finite.
-        empty = logs < -80
-        p = jnp.exp(jnp.where(empty, -80, logs))
+        p = jnp.exp(jnp.where(logs < -_FLOOR, -_FLOOR, logs))
+        empty = p < math.exp(1 - _FLOOR)
         parts = [
             matmul(p, basis),
-            matmul(p * jnp.where(empty, 0, slopes), basis[:, :2]),
-            matmul(jnp.where(empty, 0, site.statistics_at(origin + offsets)), p),
+            matmul(jnp.where(empty, 0, p * slopes), basis[:, :2]),
+            matmul(jnp.where(empty, 0, p * site.statistics_at(origin + offsets)), basis[:, 0]),
         ]
         return tuple(total + part for total, part in zip(sums, parts, strict=True))
 
-    sizes = 8, 2, len(site.statistics_at(origin[None]))
-    zeros = tuple(jnp.zeros(size, dtype) for size in sizes)
-    sums, slopes, statistics = lax.fori_loop(jnp.int32(0), passes, add_pass, zeros)
+    sizes = 8, 2, site.statistics_size
+    zeros = tuple(jnp.zeros(size, half.dtype) for size in sizes)
+    sums, slopes, statistics = lax.fori_loop(ladder.start[rule], ladder.stop[rule], add_pass, zeros)
 
-    mass, spacing = sums[0], 2 * half / last
+    mass = sums[0]
     _, centre, square, odd, odd_first, odd_second, first, final = sums / mass
     spread = square - centre**2
     mismatch = (
@@ -69,16 +130,20 @@ def trapezoid(site: Integrand, window: Window, passes: Int[Array, ""]) -> Integr
     )
     if site.smoothness is not None:
         # The mismatch is the error at twice the spacing, and such a factor does far better here.
-        gain = 10 * jnp.exp(-math.pi * site.smoothness / spacing)
-        mismatch *= jnp.minimum(gain + mismatch, 1)
-    error = mismatch + passes * (first * (1 + centre) ** 2 + final * (1 - centre) ** 2) / spread
-    if not site.log_concave:
-        error = jnp.where(_overlooks(site, window, spacing, mass), jnp.inf, error)
+        gain = 10 * jnp.exp(-math.pi * site.smoothness / (half * ladder.spacing[rule]))
+        mismatch *= jnp.minimum(gain + mismatch + ladder.crowded[rule], 1)
+    tails = (first * (1 + centre) ** 2 + final * (1 - centre) ** 2) / spread
+    error = mismatch + tails * (ladder.stop - ladder.start)[rule]
 
-    log_mass = window.level + jnp.log(mass * spacing)
+    log_mass = window.level + jnp.log(mass * half)
     offset, variance = middle + half * centre, half**2 * spread
     direct = from_moments(cavity, origin, log_mass, offset, variance, error, statistics / mass)
     return _refined(direct, site, slopes[0] / mass, half * (slopes[1] - centre * slopes[0]) / mass)
+
+
+def _unit_ratio(x: Array) -> Array:
+    """Exactly 1, with the derivatives of `x` over its present value."""
+    return 1 + (x - lax.stop_gradient(x)) / lax.stop_gradient(x)
 
 
 def _refined(direct: Integral, site: Integrand, slope: Array, widening: Array) -> Integral:
@@ -98,25 +163,3 @@ def _refined(direct: Integral, site: Integrand, slope: Array, widening: Array) -
     distance = jnp.abs(variance / direct.variance - 1) + jnp.abs(slope - direct.slope) * cavity.std
     weak = jnp.abs(widening) + jnp.abs(slope) * cavity.std < 0.1
     return trees.select(weak & (distance < 5 * accuracy(slope.dtype).goal), by_parts, direct)
-
-
-def _overlooks(
-    site: Integrand, window: Window, spacing: Float[Array, ""], mass: Float[Array, ""]
-) -> Bool[Array, ""]:
-    """Whether there are signs of mass outside the window, or of a landmark between the nodes."""
-    dtype, std = spacing.dtype, site.cavity.std
-    start, landmarks = site.cavity.mean - window.mode, site.landmarks - window.mode
-    way = start + np.linspace(0.4, 0.95, 8, dtype=dtype) * (landmarks[0] - start)
-    around = landmarks[:, None] + spacing * np.linspace(-0.25, 0.25, 5, dtype=dtype)
-    offsets = jnp.concatenate([around.ravel(), way, start + std * _FAR.astype(dtype)])
-    logs, slopes = site.tilted_at(window.mode, offsets)
-
-    matters = logs - window.level > jnp.log(accuracy(dtype).goal * mass * spacing / std / 500)
-    outside = (offsets < window.lower) | (offsets > window.upper)
-    beyond = outside & (matters | (slopes * offsets > 0))
-
-    near = logs[: around.size].reshape(around.shape)
-    roughness = jnp.abs(matmul(near, np.array([1, -4, 6, -4, 1], dtype)))
-    allowed = 1e-4 + 16 * jnp.finfo(dtype).eps * (1 + jnp.abs(near[:, 2]))
-    rough = matters[2 : around.size : 5] & ~(roughness < allowed)
-    return beyond.any() | rough.any()
