@@ -20,13 +20,18 @@ with (Path(__file__).parent / "data" / "tilted_moments.csv").open() as file:
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["factor"])
 def test_tilted_moments_match_mpmath(row, dtype):
-    parameters = {name: np.array(value, float).tolist() for name, value in json.loads(row["parameters"]).items()}
+    parameters = {
+        name: np.array(value, float).tolist()
+        for name, value in json.loads(row["parameters"]).items()
+    }
     factor = getattr(ep.factors, row["factor"])(*map(float, row["y"].split()), **parameters)
     cavity = ep.Normal(float(row["cavity_mean"]), variance=float(row["cavity_variance"]))
     tilted = ep.tilt(factor, cavity, float(row["power"]))
     log_z, mean, variance = (float(row[name]) for name in ("log_z", "mean", "variance"))
 
-    closed = not isinstance(factor, ep.factors.Density) or factor.has_closed_form(float(row["power"]))
+    closed = not isinstance(factor, ep.factors.Density) or factor.has_closed_form(
+        float(row["power"])
+    )
     tol = {"float64": (1e-8, 1e-10), "float32": (1e-3, 1e-4)}[dtype.name][closed]
     # Storing an interval's ends in float32 changes its width.
     width = parameters.get("upper", np.inf) - parameters.get("lower", 0)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from ep_jax.compilation import compiled
 from ep_jax.factors.base import Factor, Power, Tilted, is_one
 from ep_jax.factors.quadrature import Integral, Integrand, integrate
 from ep_jax.families import Normal
@@ -74,15 +75,7 @@ class Density(Factor):
     def tilt_each(self, cavities: Normal, power: Power) -> Tilted:
         if self.has_closed_form(power):
             return Factor.tilt_each(self, cavities, power)
-        found, doubtful = self.integrals(_with_power, cavities, None if is_one(power) else power)
-        constants = jax.vmap(
-            lambda row: self.updated(**row).log_constant(), axis_size=len(doubtful)
-        )(self.per_site())
-        ratio = normal_site(found.precision, found.precision * found.mean + found.slope)
-        log_normalizer = found.log_normalizer + power * constants
-        return Tilted(
-            log_normalizer, normal(found.mean, found.variance), ratio, found.error, doubtful
-        )
+        return _by_quadrature(self, cavities, None if is_one(power) else power)
 
     def integrals(
         self, describe: Callable[[Any, Normal, Any], Integrand], cavities: Normal, rows: Any
@@ -98,5 +91,17 @@ class Density(Factor):
         )
 
 
-def _with_power(factor: Density, cavity: Normal, power: Array | None) -> Integrand:
-    return factor.integrand(cavity, 1.0 if power is None else power)
+@compiled
+def _by_quadrature(factor: Density, cavities: Normal, power: Float[Array, " n"] | None) -> Tilted:
+    """Under a `jit` of its own, it is traced once however often a program tilts."""
+    found, doubtful = factor.integrals(
+        lambda own, cavity, power: own.integrand(cavity, 1.0 if power is None else power),
+        cavities,
+        power,
+    )
+    constant = jax.vmap(lambda row: factor.updated(**row).log_constant(), axis_size=len(doubtful))
+    log_normalizer = found.log_normalizer + constant(factor.per_site()) * (
+        1 if power is None else power
+    )
+    ratio = normal_site(found.precision, found.precision * found.mean + found.slope)
+    return Tilted(log_normalizer, normal(found.mean, found.variance), ratio, found.error, doubtful)

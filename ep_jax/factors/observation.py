@@ -78,7 +78,7 @@ class Observation(Density):
         """The mass of each row's integrand. A cruder one than EP needs will do for predictions."""
         found, _ = self.integrals(describe, latent, rows)
         # A chance that is negligible need not be known to many digits.
-        enough = (found.error < 0.01) | (found.log_normalizer < -100)
+        enough = (found.error < 0.01) | (found.log_normalizer < -30)
         return trees.nan_unless(enough, jnp.exp(found.log_normalizer))
 
     def cdf_by_parts(self, latent: Normal, log_rate: Callable[[Self, Array], Array]) -> Array:
@@ -160,25 +160,33 @@ def _quantile(new: Compound, level: Array) -> Array:
     def outcome(position: Array) -> Array:
         return new.factor.outcome(centre + std * jnp.sinh(position))
 
+    least, most = (outcome(jnp.full_like(level, end)) for end in (-jnp.inf, jnp.inf))
+
     def excess(y: Array) -> Array:
-        return new.factor.observing(y).cdf(new.latent) - level
+        inside = (y < most) & ((y > least) | new.factor.discrete)
+        return jnp.where(inside, new.factor.observing(y).cdf(new.latent), y >= most) - level
 
     def search(excess: Callable[[Array], Array], _: Array) -> Array:
         def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             lower, width, _ = state
-            # Far positions are tried last, as they overflow and are seldom needed.
-            trial = jnp.clip(
-                lower + width / 2, -2 - 2 * jnp.abs(lower + width), 2 + 2 * jnp.abs(lower)
-            )
+            # The bracket grows outwards from the middle, as far positions are seldom needed.
+            nearest = jnp.clip(0, lower, lower + width)
+            trial = jnp.clip(lower + width / 2, nearest - 2, nearest + 2)
             miss = excess(outcome(trial))
             lower, width = trees.select(
                 miss < 0, (trial, lower + width - trial), (lower, trial - lower)
             )
             width = trees.nan_unless(~jnp.isnan(miss), width)
-            step = outcome(lower + width) - outcome(lower)
+            step = (
+                outcome(lower + width) - outcome(lower) + (lower == -_REACH) * new.factor.discrete
+            )
             return lower, width, (width > eps**0.65) & (step > new.factor.discrete)
 
-        start = jnp.full_like(level, -_REACH), jnp.full_like(level, 2 * _REACH), level > -1
+        start = (
+            jnp.full_like(level, -_REACH),
+            jnp.full_like(level, 2 * _REACH),
+            (level > 0) & (level < 1),
+        )
         lower, width, _ = lax.while_loop(
             lambda state: eqxi.unvmap_any(state[2].any()),
             lambda state: trees.select(state[2], halve(state), state),
@@ -190,5 +198,5 @@ def _quantile(new: Compound, level: Array) -> Array:
         found = search(lambda y: lax.stop_gradient(excess(y)), level)
     else:
         found = lax.custom_root(excess, level, search, lambda g, y: y / g(jnp.ones_like(y)))
-    ends = new.factor.outcome(jnp.where(level == 0, -jnp.inf, jnp.inf).astype(level.dtype))
-    return trees.nan_unless((level >= 0) & (level <= 1), jnp.where(level % 1 == 0, ends, found))
+    found = jnp.where(level == 0, least, jnp.where(level == 1, most, found))
+    return trees.nan_unless((level >= 0) & (level <= 1), found)

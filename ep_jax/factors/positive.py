@@ -211,7 +211,7 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
     # JAX has no derivative in the shapes, so those are central differences.
     a, b, y = primals
     step = jnp.finfo(a.dtype).eps ** (1 / 3) * lax.rsqrt(1 + jnp.minimum(a, b))
-    moves = jnp.array([[0, 1, -1, 0, 0], [0, 0, 0, 1, -1]], a.dtype) * step
-    values = _beta_cdf(a * (1 + moves[0]), b * (1 + moves[1]), y)
+    moves = jnp.array([[0, 1, -1, 0, 0], [0, 0, 0, 1, -1]], a.dtype)
+    values = jax.vmap(lambda x: _beta_cdf(a * (1 + x[0] * step), b * (1 + x[1] * step), y))(moves.T)
     change = (values[1] - values[2]) / a * tangents[0] + (values[3] - values[4]) / b * tangents[1]
     return values[0], change / (2 * step) + jax.scipy.stats.beta.pdf(y, a, b) * tangents[2]

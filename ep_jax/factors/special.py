@@ -41,7 +41,9 @@ def log_sigmoid(x: Array) -> Array:
     small = jnp.exp(jnp.where(x < 0, x, -x))
     s = small / (2 + small)
     terms = 15 if x.dtype == jnp.float64 else 7
-    return jnp.minimum(x, 0) - s * _polynomial(tuple(2 / (2 * k + 1) for k in range(terms))[::-1], s * s)
+    return jnp.minimum(x, 0) - s * _polynomial(
+        tuple(2 / (2 * k + 1) for k in range(terms))[::-1], s * s
+    )
 
 
 @log_sigmoid.defjvp

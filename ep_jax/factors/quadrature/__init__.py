@@ -16,6 +16,7 @@ from ep_jax import trees
 from ep_jax.factors.quadrature.chunks import in_blocks, where_pending
 from ep_jax.factors.quadrature.integrand import Integral, Integrand, accuracy
 from ep_jax.factors.quadrature.jacobian import by_site_jacobians
+from ep_jax.factors.quadrature.jumps import with_moving_jumps
 from ep_jax.factors.quadrature.panels import panels
 from ep_jax.factors.quadrature.trapezoid import ladder_for, may_do, trapezoid
 from ep_jax.factors.quadrature.window import Window, find_window
@@ -67,7 +68,10 @@ def _integrate_block(describe: Callable[[Any, Any], Integrand], shared: Any, row
         return where_pending(pending(table) & hopeful, jax.vmap(fast), (rows, windows), table, many)
 
     def slow(own: tuple[Any, Array], needed: Array) -> Array:
-        return _pack(panels(describe(shared, own[0]), own[1], needed))
+        found, places = panels(describe(shared, own[0]), own[1], needed)
+        if example.smoothness is None:
+            found = with_moving_jumps(describe, (shared, own[0]), found, places)
+        return _pack(found)
 
     width = len(Integral._fields) - 1 + example.statistics_size
     table = jnp.full((len(proper), width), jnp.nan, windows.mode.dtype)

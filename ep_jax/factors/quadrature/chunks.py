@@ -45,7 +45,9 @@ def where_pending(
     ranks = jnp.cumsum(pending, dtype=jnp.int32)
     # The indices of the pending rows in order, and then one that is past the end.
     order = jnp.full(count + size, count, jnp.int32)
-    order = order.at[jnp.where(pending, ranks - 1, len(order))].set(jnp.arange(count, dtype=jnp.int32), mode="drop")
+    order = order.at[jnp.where(pending, ranks - 1, len(order))].set(
+        jnp.arange(count, dtype=jnp.int32), mode="drop"
+    )
 
     def place(chunk: Array, results: T) -> T:
         indices = lax.dynamic_slice_in_dim(order, chunk * size, size)

@@ -21,6 +21,7 @@ from ep_jax.linalg import matmul
 _WORST, _PIECES = 2, 4
 _NEW = _WORST * _PIECES
 _ROUNDS = 48
+_JUMPS = 8
 # A peak that lies between nodes may be this many nats higher than anything suggests.
 _SURPRISE = 25.0
 # Within this many standard deviations of the cavity's mean, the factor must be defined.
@@ -41,6 +42,7 @@ class _Panel(NamedTuple):
         scale: the log of the unit of `mass`, `first` and `second`.
         first, second: moments of the position within the panel, from −1 to 1.
         error: the log of an estimate of the error in the mass.
+        slope_error: the same for the integral of the density's slope.
         peak: the log of the mass that a peak between two nodes may have.
         cavity: the log of the cavity's largest value times the width.
         factor: the largest log factor at the nodes.
@@ -54,6 +56,7 @@ class _Panel(NamedTuple):
     first: Array
     second: Array
     error: Array
+    slope_error: Array
     peak: Array
     cavity: Array
     factor: Array
@@ -73,8 +76,10 @@ class _State(NamedTuple):
     running: Bool[Array, ""]
 
 
-def panels(site: Integrand, origin: Float[Array, ""], needed: Bool[Array, ""]) -> Integral:
-    """`origin` is a point near the mass, from which positions are measured."""
+def panels(
+    site: Integrand, origin: Float[Array, ""], needed: Bool[Array, ""]
+) -> tuple[Integral, Float[Array, "2 k"]]:
+    """The integral, and the ends of the roughest panels. Positions are measured from `origin`."""
     first = lax.stop_gradient(_first_panels(site, origin))
     slots = jnp.arange(_NEW * _ROUNDS)
 
@@ -94,7 +99,8 @@ def panels(site: Integrand, origin: Float[Array, ""], needed: Bool[Array, ""]) -
         children = jnp.stack([edges[:, :-1].ravel(), edges[:, 1:].ravel()])
 
         # A site that has finished keeps its answer, whatever the others in its chunk need.
-        running = state.running & ((state.rounds + 1 < len(first)) | ~integral.settled())
+        settled = integral._replace(error=jnp.maximum(integral.error, urgency.sum())).settled()
+        running = state.running & ((state.rounds + 1 < len(first)) | ~settled)
         integral = trees.select(state.running, integral, state.integral)
         return _State(state.rounds + 1, table, live, split, children, integral, running)
 
@@ -102,14 +108,19 @@ def panels(site: Integrand, origin: Float[Array, ""], needed: Bool[Array, ""]) -
     table = jnp.zeros((_FIELDS + site.statistics_size, len(slots)), origin.dtype)
     blank = trees.zeros_for(lambda: _combine(site, origin, table, nothing)[0])
     start = _State(jnp.int32(0), table, nothing, nothing, first[0], blank, needed)
-    found = lax.while_loop(
+    last = lax.while_loop(
         lambda state: (state.rounds < _ROUNDS) & eqxi.unvmap_any(state.running), advance, start
-    ).integral
+    )
+    found, own = last.integral, _Panel._make(lax.stop_gradient(last.table[:_FIELDS]))
+    heights = jnp.where(last.live, own.error - jnp.log(own.upper - own.lower), -jnp.inf)
+    roughest = lax.top_k(jnp.fmax(heights, -1e30).astype(jnp.float32), _JUMPS)[1]
+
+    places = origin + jnp.stack([own.lower, own.upper])[:, roughest]
 
     # Mass at the very end means that the factor outgrows the cavity.
     room = jnp.minimum(found.mean - origin - first[0, 0, 0], first[-1, 1, -1] + origin - found.mean)
     unbounded = room < 20 * jnp.sqrt(found.variance) + site.cavity.std
-    return found._replace(error=jnp.where(unbounded, jnp.inf, found.error))
+    return found._replace(error=jnp.where(unbounded, jnp.inf, found.error)), places
 
 
 def _first_panels(site: Integrand, origin: Array) -> Float[Array, "rounds 2 new"]:
@@ -151,11 +162,12 @@ def _measure(site: Integrand, origin: Array, lower: Array, upper: Array) -> Floa
 
     full = logs > top - 80
     p = jnp.where(full, jnp.exp(logs - top), 0)
-    sums = matmul(p, jnp.asarray(_BASIS, dtype))
+    steep = jnp.where(jnp.abs(slopes) < jnp.inf, p * slopes, 0)
+    sums = matmul(jnp.stack([p, steep]), jnp.asarray(_BASIS, dtype))
     statistics = jnp.where(full, site.statistics_at(origin + offsets), 0)
-    width, error = jnp.log(half), jnp.log(lax.stop_gradient(jnp.abs(sums[3:]).sum()))
-    sizes = top + width + error, peak + width, cavity + width
-    row = _Panel._make([lower, upper, top + width, *sums[:3], *sizes, factor, alarm])
+    errors = jnp.log(lax.stop_gradient(jnp.abs(sums[:, 3:]).sum(axis=1))) + top
+    sizes = jnp.log(half) + jnp.stack([top, *errors, peak, cavity])
+    row = _Panel._make([lower, upper, sizes[0], *sums[0, :3], *sizes[1:], factor, alarm])
     return jnp.concatenate([jnp.stack(row), matmul(statistics, p * _WEIGHTS.astype(dtype))])
 
 
@@ -182,13 +194,16 @@ def _combine(
     unseen = jnp.minimum(own.peak, own.cavity + factor) + _SURPRISE
     # Until there is any mass, the widest panels near the cavity are searched.
     centred = own.cavity + site.cavity.log_prob(origin)
-    shares = jnp.where(found, jnp.maximum(own.error, unseen) - log_mass, centred / 16)
+    errors = jnp.maximum(own.error, unseen)
+    # A kink is a jump in the integrands of derivatives, which are wanted to fewer digits.
+    wishes = jnp.fmax(errors, own.slope_error + jnp.log(variance) / 2 - 4)
+    shares = jnp.where(found, jnp.stack([errors, wishes]) - log_mass, centred / 16)
     leverage = 1 + jnp.where(found, (jnp.abs(away) + half) ** 2 / jnp.abs(variance), 0)
     urgency = jnp.exp(jnp.minimum(jnp.where(live, shares, -jnp.inf), 30)) * jnp.fmin(leverage, 1e24)
-    error = urgency.sum()
+    error = urgency[0].sum()
 
     cut_short = undefined + jnp.log(variance) / 2 > log_mass - accuracy(table.dtype).depth
     error = jnp.where(found, error, 0) + jnp.where(cut_short | (undefined == jnp.inf), jnp.inf, 0)
     expectations = matmul(table[_FIELDS:], weights) / mass
     integral = from_moments(site.cavity, origin, log_mass, offset, variance, error, expectations)
-    return integral, lax.stop_gradient(urgency)
+    return integral, lax.stop_gradient(urgency[1])
