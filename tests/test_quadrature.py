@@ -25,11 +25,17 @@ SHAPES = {
     "kink": (lambda xp, f, y, s: -xp.maximum(f - y / 2, 3 * (y / 2 - f)) / s, lambda y, s: [y / 2]),
     "box": (lambda xp, f, y, s: xp.where(abs(f - y) < s, 0, -xp.inf), lambda y, s: [y - s, y + s]),
     "wall": (lambda xp, f, y, s: -xp.exp((f - y / 3) / s), lambda y, s: [y / 3]),
-    "mirrored": (lambda xp, f, y, s: _normal(xp, abs(f) - abs(y) / 2, s), lambda y, s: [y / 2, -y / 2, 0]),
-    "square": (lambda xp, f, y, s: _normal(xp, f * f - abs(y), s), lambda y, s: [abs(y) ** 0.5, -(abs(y) ** 0.5), 0]),
+    "mirrored": (
+        lambda xp, f, y, s: _normal(xp, abs(f) - abs(y) / 2, s),
+        lambda y, s: [y / 2, -y / 2, 0],
+    ),
+    "square": (
+        lambda xp, f, y, s: _normal(xp, f * f - abs(y), s),
+        lambda y, s: [abs(y) ** 0.5, -(abs(y) ** 0.5), 0],
+    ),
     "clutter": (lambda xp, f, y, s: xp.logaddexp(_normal(xp, f - y, s), -3.0), lambda y, s: [y]),
     "skewed": (lambda xp, f, y, s: (f - y) / s - xp.exp(f - y) / s + 1 / s, lambda y, s: [y]),
-}  # fmt: skip
+}
 
 
 def any_shape(f, y, s, kind):

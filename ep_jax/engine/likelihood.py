@@ -100,7 +100,7 @@ class Likelihood(eqx.Module):
 
     @property
     def contrasts(self) -> bool:
-        return is_one(self.power) and all(factor.contrasts for factor in self.factors)
+        return all(factor.contrasts for factor in self.factors)
 
     @property
     def mask(self) -> Bool[Array, " n"]:

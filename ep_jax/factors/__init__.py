@@ -6,8 +6,10 @@ from ep_jax.factors.censored import Censored, Ordinal
 from ep_jax.factors.counts import Binomial, NegativeBinomial, Poisson
 from ep_jax.factors.density import Density
 from ep_jax.factors.gaussian import Gaussian
+from ep_jax.factors.heteroscedastic import Heteroscedastic
 from ep_jax.factors.interval import Interval
 from ep_jax.factors.log_density import LogDensity
+from ep_jax.factors.multiclass import Multiclass
 from ep_jax.factors.observation import Compound
 from ep_jax.factors.positive import Beta, Gamma, Weibull
 from ep_jax.factors.predictive import Bernoulli, Levels
@@ -23,11 +25,13 @@ __all__ = [
     "Factor",
     "Gamma",
     "Gaussian",
+    "Heteroscedastic",
     "Interval",
     "Laplace",
     "Levels",
     "LogDensity",
     "Logit",
+    "Multiclass",
     "NegativeBinomial",
     "Ordinal",
     "Poisson",

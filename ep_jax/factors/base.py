@@ -83,7 +83,7 @@ class Factor(Declared):
     stationary: ClassVar[bool] = True
     """Whether the moments are exactly the derivatives of the log normaliser in the cavity."""
     contrasts: ClassVar[bool] = False
-    """A promise that at power 1 a site's precision is `diag(p) − p pᵀ / Σp`, with `p ≥ 0`."""
+    """A promise that a site's precision is `diag(p) − p pᵀ / Σp`, with `p ≥ 0`."""
 
     @abc.abstractmethod
     def tilt(self, cavity: Any, power: Power) -> Tilted:
@@ -258,6 +258,13 @@ def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
     if factor.mask is not None:
         tilted = trees.select(factor.mask != 0, tilted, untouched)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), tilted)
+
+
+def tilt_one(factor: Factor, cavity: Distribution, power: Power) -> Tilted:
+    """`tilt`, for a factor that writes `tilt_each` instead."""
+    cavities = jax.tree.map(lambda x: jnp.asarray(x)[None], cavity)
+    tilted = factor.tilt_each(cavities, power if is_one(power) else jnp.asarray(power)[None])
+    return jax.tree.map(lambda x: x[0], tilted)
 
 
 def trusted(tilted: Tilted) -> Bool[Array, "*batch"]:

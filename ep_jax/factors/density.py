@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ep_jax.compilation import compiled
-from ep_jax.factors.base import Factor, Power, Tilted, is_one
+from ep_jax.factors.base import Factor, Power, Tilted, is_one, tilt_one
 from ep_jax.factors.quadrature import Integral, Integrand, integrate
 from ep_jax.families import Normal
 from ep_jax.families.normal import normal, normal_site
@@ -69,13 +69,12 @@ class Density(Factor):
     def tilt(self, cavity: Normal, power: Power) -> Tilted:
         if self.has_closed_form(power):
             return self.closed_form(cavity, power)
-        cavities, power = jax.tree.map(lambda x: jnp.asarray(x)[None], (cavity, power))
-        return jax.tree.map(lambda x: x[0], self.tilt_each(cavities, power))
+        return tilt_one(self, cavity, power)
 
     def tilt_each(self, cavities: Normal, power: Power) -> Tilted:
         if self.has_closed_form(power):
             return Factor.tilt_each(self, cavities, power)
-        return _by_quadrature(self, cavities, None if is_one(power) else power)
+        return _by_quadrature(self, cavities, None if is_one(power) else jnp.asarray(power))
 
     def integrals(
         self, describe: Callable[[Any, Normal, Any], Integrand], cavities: Normal, rows: Any

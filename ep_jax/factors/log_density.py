@@ -64,7 +64,7 @@ class LogDensity(Density):
         def declare(name: str, shape: tuple[int, ...]) -> Declaration:
             if not shape or shape[:1] != np.shape(y)[:1]:
                 return Declaration("parameter", constraints.get(name, real), len(shape))
-            rank = 0 if shape[1:] == (1,) else len(shape) - 1
+            rank = 0 if name == "y" and shape[1:] == (1,) else len(shape) - 1
             return Declaration("data", constraints.get(name, not_nan), rank)
 
         shapes = {name: np.shape(value) for name, value in ({"y": y} | parameters).items()}
