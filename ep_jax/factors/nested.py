@@ -101,8 +101,7 @@ class Nested(eqx.Module):
         log_offset = self.offset(inner, q.mean)[:, 0] ** 2
         log_offset += self.offset_variance * jnp.log1p(inner.precision.sum(axis=-1))
         slope = site.precision_mean - matvec(site.precision, q.mean)
-        root = jax.vmap(solvers.root)(self.cavity.covariance)
-        B = matmul(matmul(root.mT, site.precision), root)
+        B = self._scaled_by_cavity(site.precision)
         log_normalizer = (
             self.power * (shares.sum(axis=-1) / self.inner_power - log_offset / 2)
             - (slope * (q.mean - self.cavity.mean)).sum(axis=-1) / 2
@@ -110,6 +109,12 @@ class Nested(eqx.Module):
         )
         error = error * self.power + tilted.error.max(axis=-1)
         return Tilted(log_normalizer, q, site, error, ~settled | tilted.doubtful.any(axis=-1))
+
+    def _scaled_by_cavity(self, precision: Float[Array, "n k k"]) -> Float[Array, "n k k"]:
+        """`Lᵀ precision L`, for a factor `L` of a covariance that may be singular to rounding."""
+        V, info = self.cavity.covariance, jnp.finfo(precision.dtype)
+        L = solvers.cholesky(with_diagonal(V, diagonal(V) * (1 + 8 * info.eps) + info.eps))
+        return matmul(matmul(L.mT, precision), L)
 
 
 class _State(NamedTuple):

@@ -24,6 +24,10 @@ def times_values(M: Whole, x: Values) -> Values:
     return einsum("cidj,dj->ci", M, x.T).T
 
 
+def functions_times(blocks: ByFunction, x: Values) -> Values:
+    return einsum("cij,jc->ic", blocks, x)
+
+
 def times_points(M: Whole, blocks: ByPoint) -> Whole:
     rows = blocks.transpose(1, 2, 0)
     # A sum of slices fuses into one pass, where a product would be n tiny ones.

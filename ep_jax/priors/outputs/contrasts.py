@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ep_jax.linalg import diagonal, matmul, on_diagonal, with_diagonal
+from ep_jax.linalg import diagonal, matmul, matvec, on_diagonal, with_diagonal
 from ep_jax.priors.dense.factorization import Factorization, factorize
 from ep_jax.priors.outputs import blocks
 from ep_jax.priors.outputs.blocks import ByFunction, ByPoint, Values, Whole, einsum
@@ -56,12 +56,23 @@ class Contrasts(Factored):
             + self.offsets.log_determinant
             + jnp.log(spread / p.sum(axis=1)).sum()
         )
+        # `P⁻¹` is as large as `K`, and multiplies the rounding of the sum that made `P`.
+        self.loss = jnp.sqrt(((K * spread) ** 2).sum(axis=-1).max(axis=0))
 
     def moved(self, slope: Values) -> tuple[Values, Values]:
         each, p, s = jax.vmap(moved), site_precision(self.functions), self.offsets.scale
         offsets = s * self.offsets.solve(s * (p * each(self.functions, slope.T)[0]).sum(axis=0))
         shift, weights = each(self.functions, slope.T + p * offsets)
         return shift.T, weights.T
+
+    def refined(self, K: ByFunction, slope: Values) -> tuple[Values, Values]:
+        # A weak site still has one large `p`, whose terms cancel. The residual has none of them.
+        def improve(weights: Values, _: None) -> tuple[Values, None]:
+            residual = slope - weights - matvec(self.precision, blocks.functions_times(K, weights))
+            return weights + self.moved(residual)[1], None
+
+        weights, _ = lax.scan(improve, jnp.zeros_like(slope), length=2)
+        return blocks.functions_times(K, weights), weights
 
     def between_points(self) -> Whole:
         covariances = lax.map(_covariance, self.functions)

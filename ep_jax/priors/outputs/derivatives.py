@@ -55,7 +55,7 @@ def log_determinant(K: ByFunction, T: ByPoint, known: Factored) -> Float[Array, 
 @eqx.filter_custom_jvp
 def moved(K: ByFunction, T: ByPoint, known: Factored, slope: Values) -> tuple[Values, Values]:
     """The move `Σ slope` of the mean, and the weights `Aᵀ slope`."""
-    return known.moved(slope)
+    return known.refined(K, slope)
 
 
 @eqx.filter_custom_jvp
@@ -73,17 +73,13 @@ def solve(
 
     def one(x: Values) -> Values:
         return lax.custom_linear_solve(
-            lambda a: a + matvec(T, _by_function(K, a)),
+            lambda a: a + matvec(T, blocks.functions_times(K, a)),
             matvec(T, x),
             solve=lambda _, r: known.moved(r)[1],
             transpose_solve=lambda _, r: r - known.moved(matvec(known.precision, r))[0],
         )
 
     return jax.vmap(jax.vmap(one))(cross[..., None] * jnp.eye(len(K), dtype=K.dtype)[:, None])
-
-
-def _by_function(K: ByFunction, x: Values) -> Values:
-    return einsum("cij,jc->ic", K, x)
 
 
 def _matrices(K: ByFunction, T: ByPoint, known: Factored) -> tuple[Whole, Whole, Whole]:

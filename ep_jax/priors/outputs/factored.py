@@ -17,16 +17,22 @@ class Factored(eqx.Module):
         covariance: each point's block of `Σ`.
         kept: each point's block of `I − Σ T`, which takes its cavity's covariance to that.
         log_determinant: `log |I + K T|`.
+        loss: the error, in units of rounding, that the method adds to each point's covariance.
     """
 
     precision: ByPoint
     covariance: ByPoint
     kept: ByPoint
     log_determinant: Float[Array, ""]
+    loss: Float[Array, " n"]
 
     @abc.abstractmethod
     def moved(self, slope: Values) -> tuple[Values, Values]:
         """The move `Σ slope` of the mean, and the weights `a` with which that is `K a`."""
+
+    @abc.abstractmethod
+    def refined(self, K: ByFunction, slope: Values) -> tuple[Values, Values]:
+        """`moved`, as accurately as `K` itself allows."""
 
     @abc.abstractmethod
     def between_points(self) -> Whole:

@@ -37,11 +37,15 @@ class Rotated(Factored):
         self.covariance = symmetric(matmul(matmul(self.basis, within), self.basis.mT))
         self.kept = matmul(matmul(self.basis, kept), self.dual)
         self.precision, self.log_determinant, self.dense = precision, dense.log_determinant, dense
+        self.loss = jnp.zeros(n, K.dtype)
 
     def moved(self, slope: Values) -> tuple[Values, Values]:
         parts = moved(self.dense, matvec(self.basis.mT, slope).T.ravel())
         shift, weights = (x.reshape(slope.T.shape).T for x in parts)
         return matvec(self.basis, shift), matvec(self.dual.mT, weights)
+
+    def refined(self, K: ByFunction, slope: Values) -> tuple[Values, Values]:
+        return self.moved(slope)
 
     def between_points(self) -> Whole:
         n, count, _ = self.basis.shape

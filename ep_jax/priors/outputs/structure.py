@@ -74,7 +74,7 @@ class Outputs(Structure):
         own, wider, a = lax.stop_gradient((self.variance, wider, a))
         loss = own / diagonal(solvers.cholesky(wider)) ** 2
         error = loss + jnp.sqrt(loss * jnp.sum(own * a * a, axis=0))
-        rounding = jnp.finfo(own.dtype).eps * error.max(axis=1)
+        rounding = jnp.finfo(own.dtype).eps * (error.max(axis=1) + factorization.loss)
         return Conditioned(marginals, marginals, cavities, log_share, rounding)
 
     def distribution(self, sites: Sites, factorization: Factored) -> MultivariateNormal:
