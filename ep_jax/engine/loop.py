@@ -95,7 +95,7 @@ def iterate_to_fixed_point(
         gap, beyond_noise, error, widest = jnp.stack(
             [
                 gaps,
-                gaps - resolution.noise(iterate),
+                gaps - resolution.noise(iterate, move.settled),
                 resolution.error(iterate) + iterate.doubtful,
                 -iterate.conditioned.cavities.least_precision(),
             ]

@@ -1,12 +1,13 @@
 """What rounding lets a run resolve: when to stop asking for a smaller gap, and when to fail."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ep_jax.engine.problem import Iterate
 
 LIMIT = 0.01
 """A run fails if rounding may have moved a site's moments by more than this gap."""
+_MAGNIFICATION = 100
 
 
 def error(iterate: Iterate) -> Float[Array, " n"]:
@@ -29,10 +30,15 @@ def held(iterate: Iterate) -> Int[Array, ""]:
     return jnp.sum(moved > _tilting(iterate), dtype=jnp.int32)
 
 
-def noise(iterate: Iterate) -> Float[Array, " n"]:
-    """A bound on the gap that rounding alone can keep up at each site."""
+def noise(iterate: Iterate, settled: Bool[ArrayLike, ""] = False) -> Float[Array, " n"]:
+    """A bound on the gap that rounding alone can keep up at each site.
+
+    A tilted density with a small, distant second mode magnifies the rounding of its cavity. That is
+    allowed for only where the schedule has found the run `settled`.
+    """
     now = iterate.conditioned
-    return jnp.minimum(8 * (now.rounding + now.marginals.rounding()) + _tilting(iterate), 4 * LIMIT)
+    usual = jnp.minimum(8 * (now.rounding + now.marginals.rounding()) + _tilting(iterate), 4 * LIMIT)
+    return jnp.maximum(usual, jnp.minimum(_MAGNIFICATION * usual, LIMIT) * settled)
 
 
 def _tilting(iterate: Iterate) -> Float[Array, " n"]:

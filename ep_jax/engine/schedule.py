@@ -21,6 +21,8 @@ class Move(NamedTuple):
         shortened: how many updates within it the schedule shortened or skipped.
         energy: for the history, or NaN if the schedule has none of its own.
         last: whether the schedule can get no further, so that the run ends with this move.
+        settled: whether the moments are known to match for cavities that differ from the true
+            ones only by rounding.
     """
 
     sites: Site
@@ -28,6 +30,7 @@ class Move(NamedTuple):
     shortened: Int[Array, ""] | int = 0
     energy: Float[Array, ""] | float = math.nan
     last: Bool[Array, ""] | bool = False
+    settled: Bool[Array, ""] | bool = False
 
 
 class Record(NamedTuple):

@@ -4,20 +4,22 @@ from typing import ClassVar, NamedTuple
 
 import equinox.internal as eqxi
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ep_jax import trees
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Iterative, Move, Record
 from ep_jax.engine.step import damp
+from ep_jax.families import Site
 from ep_jax.priors.base import Surrogate
-from ep_jax.schedules.descent import Descent, descend, descent_from
+from ep_jax.schedules.descent import Descent, descend, descent_from, no_descent
 from ep_jax.schedules.newton import newton_target
 
 # Newton steps need not lower the gap every time. They are shortened once it has not fallen for
 # `_GRACE` sweeps, and given up after `_PATIENCE`.
 _GRACE = 3
-_PATIENCE = 10
+_PATIENCE = 5
 _LEAST_STEP = 1 / 8
 # A run that is stuck starts again from the prior if its gap is larger than this.
 _ASTRAY = 0.05
@@ -63,9 +65,7 @@ class Auto(Iterative):
 
     def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> _State:
         sketch = problem.structure.sketch() if fresh or _may_jam(problem) else None
-        descent = None
-        if _may_jam(problem):
-            descent = trees.zeros_for(lambda: _descent_at(problem.evaluate(problem.neutral())))
+        descent = no_descent(problem, factorized=False) if _may_jam(problem) else None
         return _State(sketch, fresh, None if fresh else True, descent)
 
     def step(
@@ -85,16 +85,25 @@ class Auto(Iterative):
         if state.warm is None:
             # Fresh runs in a batch all leave the sketch together, so only one branch need run.
             begun = eqxi.unvmap_any(begun)
-        at = iterate.sites, iterate.conditioned, iterate.factorization
-        target = newton_target(problem, at, gap, state.sketch, begun)
-        move = Move(damp(iterate.sites, target, step_size), step_size)
 
-        descent, restart = state.descent, afresh
-        if descent is not None:
-            start = trees.select(state.descending, descent, _descent_at(iterate))
-            wanted = jnp.asarray(state.cautious)
-            descent = trees.if_any(wanted, lambda: descend(problem, start, target, wanted))
-            move, restart = trees.select(state.cautious, descent.move(iterate), move), astray
+        def solve() -> Site:
+            at = iterate.sites, iterate.conditioned, iterate.factorization
+            return newton_target(problem, at, gap, state.sketch, begun)
+
+        if state.descent is None:
+            move = Move(damp(iterate.sites, solve(), step_size), step_size)
+            descent, restart = None, afresh
+        else:
+            new = descent_from(iterate.sites, iterate.conditioned, None)
+            start, wanted = trees.select(state.descending, state.descent, new), state.cautious
+            target = lax.cond(eqxi.unvmap_any(start.point.lost), solve, lambda: iterate.sites)
+            descent = lax.cond(
+                eqxi.unvmap_any(jnp.asarray(wanted)),
+                lambda: descend(problem, start, target, wanted),
+                lambda: start,
+            )
+            move = Move(damp(iterate.sites, target, step_size), step_size)
+            move, restart = trees.select(wanted, descent.move(iterate), move), astray
         after = _State(
             state.sketch,
             sketching=restart & (state.sketch is not None),
@@ -112,7 +121,3 @@ class Auto(Iterative):
 def _may_jam(problem: Problem) -> bool:
     """Whether the double loop is worth its time to compile."""
     return not (problem.likelihood.log_concave and problem.structure.costly)
-
-
-def _descent_at(iterate: Iterate) -> Descent:
-    return descent_from(iterate.sites, iterate.conditioned, None)

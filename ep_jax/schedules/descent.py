@@ -1,9 +1,7 @@
 """The double loop's outer iteration: steps of the sites that lower the energy.
 
-A sweep tries a Newton step first. Unless that has cut the residual by a fixed share, steps along
-the natural gradient follow, each shortened until it gains a fixed share of what its slope promises.
-So either the residual falls geometrically, or the run is a descent with Armijo's rule, whose limit
-points are stationary.
+Each step leads downhill, and is shortened until it gains a fixed share of what its slope promises
+(Armijo's rule). The energy of bounded factors is bounded below, so limit points are stationary.
 """
 
 from typing import Any, NamedTuple
@@ -13,21 +11,20 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ep_jax import trees
+from ep_jax.engine import resolution
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Move
 from ep_jax.families import Site
 from ep_jax.families.quadratic import displacement, inner
 from ep_jax.priors.base import Conditioned
+from ep_jax.schedules.direction import direction
 from ep_jax.schedules.energy import Level, level
+from ep_jax.schedules.secant import Secants
 
 _SUFFICIENT = 1e-3
-_CLOSER = 0.7
-_GRADIENT_STEPS = 5
-# How often a step is halved before it is given up.
-_NEWTON_HALVINGS = 2
-_HALVINGS = 25
+_MOST_TRIALS = 20
 # The descent ends after this many sweeps that lower neither the energy nor the residual.
-_PATIENCE = 12
+_PATIENCE = 30
 
 
 class Point(NamedTuple):
@@ -44,7 +41,7 @@ class Point(NamedTuple):
 
     @property
     def residual(self) -> Float[Array, ""]:
-        """The largest standardised change that a full step would make. It is like a gap."""
+        """The energy's largest standardised gradient at any site. It is like a gap."""
         return jnp.sqrt(inner(self.level.descent, self.level.descent).max())
 
     @property
@@ -58,7 +55,7 @@ class Point(NamedTuple):
 
     @property
     def downhill(self) -> Site:
-        """The change of the sites that a full step along the natural gradient makes."""
+        """Minus the energy's gradient in the moments."""
         return self.conditioned.marginals.unstandardize(self.level.descent)
 
 
@@ -66,15 +63,19 @@ class Descent(NamedTuple):
     """What the outer iteration remembers.
 
     Attributes:
-        length: the share of the natural gradient that the next step tries.
-        share: what the latest step took of its own full length.
+        secants: how each site's maximising cavity has moved with its marginal.
+        change: of the sites, that the next sweep tries.
+        radius: how far that may move `q`.
+        share: what the latest sweep took of its change.
         least: the smallest residual so far.
         idle: how many sweeps in a row have brought nothing.
         rejected: how many trials the latest sweep turned down.
     """
 
     point: Point
-    length: Float[Array, ""]
+    secants: Secants
+    change: Site
+    radius: Float[Array, ""]
     share: Float[Array, ""]
     least: Float[Array, ""]
     idle: Int[Array, ""]
@@ -88,91 +89,115 @@ class Descent(NamedTuple):
         """The run waits at `iterate` while a cavity is improper, as that is no valid posterior."""
         shown = self.point.proper | self.exhausted
         sites = trees.select(shown, self.point.sites, iterate.sites)
-        return Move(sites, jnp.where(shown, self.share, 0), self.rejected, last=self.exhausted)
+        descent = self.point.level.descent
+        settled = (inner(descent, descent) <= resolution.noise(iterate) ** 2).all()
+        settled &= self.point.proper & ~self.point.lost & (self.idle > 1)
+        share = jnp.where(shown, self.share, 0)
+        return Move(sites, share, self.rejected, last=self.exhausted, settled=settled)
 
 
 def descent_from(sites: Site, conditioned: Conditioned, factorization: Any) -> Descent:
     """A descent that has not evaluated the energy yet, and so accepts any proper first step."""
     infinity, zero = jnp.full_like(conditioned.log_share, jnp.inf), jnp.zeros((), jnp.int32)
-    one, cavities = jnp.ones_like(infinity), conditioned.cavities
-    unknown = Level(infinity, one, cavities.neutral(), cavities)
+    one, neutral = jnp.ones_like(infinity), conditioned.cavities.neutral()
+    unknown = Level(infinity, one, neutral, conditioned.cavities)
     point = Point(sites, conditioned, factorization, unknown)
-    return Descent(point, one / 2, one, infinity, zero, zero)
+    return Descent(point, Secants.empty(neutral), neutral, one, one, infinity, zero, zero)
 
 
-class _Sweep(NamedTuple):
-    descent: Descent
-    newton: Bool[Array, ""]
-    halvings: Int[Array, ""]
-    steps: Int[Array, ""]
-    done: Bool[Array, ""]
+def no_descent(problem: Problem, factorized: bool) -> Descent:
+    """Zeros in the shape of a descent, with or without room for a factorisation."""
+
+    def example() -> Descent:
+        sites, power = problem.neutral(), problem.likelihood.power
+        factorization = problem.structure.factorize(sites)
+        conditioned = problem.structure.condition(sites, power, factorization)
+        return descent_from(sites, conditioned, factorization if factorized else None)
+
+    return trees.zeros_for(example)
 
 
 def descend(
     problem: Problem, start: Descent, target: Site, wanted: Bool[ArrayLike, ""] = True
 ) -> Descent:
-    """One sweep, if it is `wanted`. The Newton step's `target` counts only at a proper point."""
-    towards = target / start.point.sites
+    """One step, if it is `wanted`. While there is no energy to go by, it heads for `target`."""
+    old = start.point
     # With no energy to judge them by, full steps could go round in circles.
-    first_share = jnp.where(start.point.lost & (start.idle > 0), 0.5, 1)
+    towards = (target / old.sites) ** jnp.where(start.idle > 0, 0.5, 1).astype(start.radius.dtype)
+    change = trees.select(old.lost, towards, start.change)
+    new, share, size, accepted, trials = _backtrack(problem, start, change, wanted)
 
-    def trial(last: _Sweep) -> _Sweep:
-        state, newton = last.descent, last.newton
-        old = state.point
-        share = jnp.where(newton, first_share, state.length) * 0.5**last.halvings
-        share = share.astype(state.length.dtype)
-        change = trees.select(newton, towards, old.downhill) ** share
-        new = _evaluate(problem, old, change, newton)
+    # At both ends the tilted moments are the marginal's, so each site has measured its curvature.
+    frame = new.conditioned.marginals
+    secants = start.secants.add(
+        frame.standardize(old.level.cavities / new.level.cavities),
+        displacement(frame, old.conditioned.marginals),
+        problem.likelihood.mask & ~old.lost,
+    )
+    radius = jnp.where(trials > 1, size, jnp.maximum(start.radius, 2 * size))
+    radius = jnp.where(old.lost, 1, radius)
+    at = new.sites, frame, new.factorization
+    change = direction(problem, at, new.level.descent, secants, radius)
 
-        # The energy's slopes at both ends of the step, in the moments, from the gradients there.
-        frame = old.conditioned.marginals
-        moved = displacement(frame, new.conditioned.marginals)
+    # A rise within the noise is only that of the sum: the slopes have shown a fall.
+    energy = jnp.minimum(new.level.energy, old.level.energy)
+    kept = None if old.factorization is None else new.factorization
+    new = new._replace(level=new.level._replace(energy=energy), factorization=kept)
+    point = trees.select(accepted, new, old)
+    closer = ~point.lost & (point.residual < 0.9 * start.least)
+    idle = jnp.where(closer | (energy < old.level.energy - old.level.noise), 0, start.idle + 1)
+    return Descent(
+        point,
+        secants,
+        change,
+        radius,
+        share=jnp.where(accepted, share, 0),
+        least=jnp.where(closer, point.residual, start.least),
+        # A sweep that found no step would only be repeated.
+        idle=jnp.where(accepted, idle, _PATIENCE),
+        rejected=trials - accepted,
+    )
+
+
+class _Trial(NamedTuple):
+    """The point after `share` of a change, which has moved `q` by `size`."""
+
+    point: Point
+    share: Float[Array, ""]
+    size: Float[Array, ""]
+    accepted: Bool[Array, ""]
+    trials: Int[Array, ""]
+
+
+def _backtrack(problem: Problem, start: Descent, change: Site, wanted: ArrayLike) -> _Trial:
+    old, structure, likelihood = start.point, problem.structure, problem.likelihood
+    frame, (energy, noise, _, cavities) = old.conditioned.marginals, old.level
+
+    def halve(last: _Trial) -> _Trial:
+        share = last.share / 2
+        sites = old.sites * change**share
+        factorization = structure.factorize(sites)
+        now = structure.condition(sites, likelihood.power, factorization)
+        guess = trees.select(old.lost & now.cavities.is_proper(), now.cavities, cavities)
+        new = Point(sites, now, factorization, level(likelihood, now, guess, energy + noise))
+
+        # The energy's slopes at both ends of the step, from the gradients there.
+        moved = displacement(frame, now.marginals)
         before, after, size = (
             inner(frame.standardize(site), moved).sum()
-            for site in (old.downhill, new.downhill, change)
+            for site in (old.downhill, new.downhill, change**share)
         )
-        # Where rounding hides the fall of the energy, those slopes or the residual still tell it.
-        fall = old.level.energy - new.level.energy
-        hidden, closer = jnp.abs(fall) <= old.level.noise, new.residual < _CLOSER * state.least
-        enough = jnp.where(hidden, (before + after) / 2, fall) >= _SUFFICIENT * jnp.abs(before)
-        accept = jnp.where(newton, jnp.where(hidden, closer, fall > 0), enough) & ~new.lost
-        accept = jnp.where(old.lost, new.proper, accept)
+        # Where noise hides the fall of the energy, those slopes or the residual still tell it.
+        hidden = jnp.abs(energy - new.level.energy) <= noise
+        fall = jnp.where(hidden, (before + after) / 2, energy - new.level.energy)
+        accepted = fall > _SUFFICIENT * jnp.abs(before)
+        accepted |= hidden & (new.residual < 0.7 * start.least)
+        accepted = jnp.where(old.lost, new.proper, accepted & ~new.lost)
+        return _Trial(new, share, jnp.sqrt(jnp.abs(size)), accepted, last.trials + 1)
 
-        energy = jnp.minimum(new.level.energy, old.level.energy)
-        point = trees.select(accept, new._replace(level=new.level._replace(energy=energy)), old)
-        # The length that would have been best for this step (Barzilai and Borwein, 1988).
-        spectral = jnp.where(before > after, size / (before - after), 2 * share)
-        stepped = accept & ~newton
-        state = state._replace(
-            point=point,
-            length=jnp.where(stepped, jnp.clip(spectral, share / 10, 100), state.length),
-            share=jnp.where(accept, share, state.share),
-            least=jnp.where(point.lost, state.least, jnp.minimum(state.least, point.residual)),
-            rejected=state.rejected + ~accept,
-        )
+    def unfinished(last: _Trial) -> Array:
+        return ~start.exhausted & wanted & ~last.accepted & (last.trials < _MOST_TRIALS)
 
-        again = newton & ~accept & (old.lost | (last.halvings < _NEWTON_HALVINGS))
-        halvings = jnp.where(accept | (newton & ~again), 0, last.halvings + 1)
-        steps = last.steps + stepped
-        done = (accept & newton & (closer | old.lost)) | (steps >= _GRADIENT_STEPS)
-        return _Sweep(state, again, halvings, steps, done | (halvings > _HALVINGS))
-
-    zero = jnp.zeros((), jnp.int32)
-    fresh = start._replace(share=jnp.zeros_like(start.share), rejected=zero)
-    first = _Sweep(fresh, start.point.proper, zero, zero, start.exhausted | ~jnp.asarray(wanted))
-    end = lax.while_loop(lambda sweep: ~sweep.done, trial, first).descent
-
-    gained = end.point.level.energy < start.point.level.energy - start.point.level.noise
-    idle = jnp.where(gained | (end.least < 0.9 * start.least), 0, start.idle + 1)
-    # A sweep that found no step would only be repeated.
-    return end._replace(idle=jnp.where(end.share == 0, _PATIENCE, idle))
-
-
-def _evaluate(problem: Problem, old: Point, change: Site, newton: Bool[Array, ""]) -> Point:
-    sites = old.sites * change
-    factorization = problem.structure.factorize(sites)
-    now = problem.structure.condition(sites, problem.likelihood.power, factorization)
-    # A Newton step should end near a fixed point, where the maxima are at the true cavities.
-    guess = trees.select(newton & now.cavities.is_proper(), now.cavities, old.level.cavities)
-    found = level(problem.likelihood, now, guess, old.level.energy + old.level.noise)
-    return Point(sites, now, None if old.factorization is None else factorization, found)
+    blank = old._replace(factorization=trees.zeros_for(lambda: structure.factorize(old.sites)))
+    two = jnp.full_like(start.radius, 2)
+    return lax.while_loop(unfinished, halve, _Trial(blank, two, two, two < 0, jnp.int32(0)))

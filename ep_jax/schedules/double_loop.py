@@ -2,6 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
+import equinox.internal as eqxi
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray
@@ -10,7 +11,7 @@ from ep_jax import trees
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Iterative, Move, Record
 from ep_jax.priors.base import Surrogate
-from ep_jax.schedules.descent import Descent, descend, descent_from
+from ep_jax.schedules.descent import Descent, descend, descent_from, no_descent
 from ep_jax.schedules.newton import newton_target
 
 
@@ -25,10 +26,10 @@ class DoubleLoop(Iterative):
 
     The inner loop finds, at every site, the cavity whose tilted density has the marginal's moments.
     That is a concave maximisation, and gives the energy with its gradient. The outer loop moves
-    the sites downhill, by a Newton step where that lowers the energy. `post.history.energy` ends at
+    the sites downhill, by truncated Newton steps with a line search. `post.history.energy` ends at
     minus the log evidence. If the minimum has an improper cavity, the run fails as "improper".
 
-    A sweep costs from two to about fifteen parallel ones, and tens of `tilt`s for each of those.
+    A sweep costs about four parallel ones, and ten more `tilt`s of each site.
 
     >>> prior, factor = ep.Normal(0.0, variance=1.0), ep.factors.Probit([1, 1, 0])
     >>> post = ep.infer(prior, factor, schedule=ep.schedules.DoubleLoop())
@@ -39,32 +40,30 @@ class DoubleLoop(Iterative):
     has_start: ClassVar[bool] = True
 
     def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> _State:
-        blank = trees.zeros_for(lambda: _descent_at(problem.evaluate(problem.neutral())))
-        return _State(problem.structure.sketch() if fresh else None, blank, begun=False)
+        sketch = problem.structure.sketch() if fresh else None
+        return _State(sketch, no_descent(problem, factorized=True), begun=False)
 
     def step(
         self, problem: Problem, iterate: Iterate, last: Record, state: _State
     ) -> tuple[Move, _State]:
         def sweep(carry: tuple[Descent, Array]) -> tuple[Descent, Array]:
             descent, repeated = carry
-            point, begun = descent.point, state.begun | repeated
+            point, gap = descent.point, jnp.ones_like(last.gap)
             at = point.sites, point.conditioned, point.factorization
-            gap = jnp.where(begun, point.residual, last.gap)
-            target = trees.if_any(
-                point.proper, lambda: newton_target(problem, at, gap, state.sketch, begun)
+            target = lax.cond(
+                eqxi.unvmap_any(point.lost),
+                lambda: newton_target(problem, at, gap, state.sketch, state.begun | repeated),
+                lambda: point.sites,
             )
             return descend(problem, descent, target), jnp.array(True)
 
-        # A hard constraint makes the energy infinite until every marginal fits inside it. The
-        # first sweep goes on until then.
+        # The first sweep finds a start, as the default schedule does. A hard constraint makes the
+        # energy infinite until every marginal fits inside it, so that sweep goes on until then.
+        new = descent_from(iterate.sites, iterate.conditioned, iterate.factorization)
         descent, _ = lax.while_loop(
             lambda carry: ~carry[1] | (carry[0].point.lost & ~carry[0].exhausted),
             sweep,
-            (trees.select(state.begun, state.descent, _descent_at(iterate)), jnp.array(False)),
+            (trees.select(state.begun, state.descent, new), jnp.array(False)),
         )
         move = descent.move(iterate)._replace(energy=descent.point.level.energy)
         return move, _State(state.sketch, descent, begun=True)
-
-
-def _descent_at(iterate: Iterate) -> Descent:
-    return descent_from(iterate.sites, iterate.conditioned, iterate.factorization)

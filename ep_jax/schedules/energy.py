@@ -148,9 +148,7 @@ def level(
     neutral, zeros = marginals.neutral(), jnp.zeros_like(resolution)
     origin = _Point(start, marginals.standardize(start / now.cavities), zeros, zeros, neutral)
     search = _Search(
-        origin,
-        neutral,
-        Secants.empty(neutral),
+        origin, neutral, Secants.empty(neutral),
         zeros > 0,
         zeros > 0,
         zeros == 0,
