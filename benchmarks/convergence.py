@@ -212,7 +212,9 @@ def main():
             tally["all"][name][status] += 1
 
     def cell(counts):
-        failures = ", ".join(f"{n} {status}" for status, n in counts.items() if status != "converged")
+        failures = ", ".join(
+            f"{n} {status}" for status, n in counts.items() if status != "converged"
+        )
         return f"{counts['converged'] / counts.total():.1%}" + (failures and f" ({failures})")
 
     total = tally["all"] = tally.pop("all")

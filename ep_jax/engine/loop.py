@@ -92,10 +92,13 @@ def iterate_to_fixed_point(
 
         gaps = problem.gaps(iterate)
         wanted = resolution.default_tolerance(dtype) if tol is None else tol
+        # Fixed draws that cross a jump in a factor keep up a gap as large as their error.
+        jitter = 0 if problem.likelihood.stationary else jnp.linalg.norm(iterate.error)
+        noise = resolution.noise(iterate, move.settled) + jnp.minimum(jitter, 4 * resolution.LIMIT)
         gap, beyond_noise, error, widest = jnp.stack(
             [
                 gaps,
-                gaps - resolution.noise(iterate, move.settled),
+                gaps - noise,
                 resolution.error(iterate) + iterate.doubtful,
                 -iterate.conditioned.cavities.least_precision(),
             ]

@@ -59,11 +59,14 @@ class Problem(eqx.Module):
         factors: tuple[Factor, ...],
         power: Power,
         min_precision: Float[Array, ""] | None = None,
+        any_sites: bool = False,
     ) -> None:
+        """With `any_sites`, sites may leave the form in which their factors propose them."""
         self.min_precision = min_precision
         self.likelihood = Likelihood(factors, power, prior.size)
         structure = prior.prepare(self.likelihood.size)
-        self.structure = structure.for_contrasts() if self.likelihood.contrasts else structure
+        contrasts = self.likelihood.contrasts and not any_sites
+        self.structure = structure.for_contrasts() if contrasts else structure
 
     @property
     def stationary(self) -> bool:

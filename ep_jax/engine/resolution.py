@@ -37,7 +37,9 @@ def noise(iterate: Iterate, settled: Bool[ArrayLike, ""] = False) -> Float[Array
     allowed for only where the schedule has found the run `settled`.
     """
     now = iterate.conditioned
-    usual = jnp.minimum(8 * (now.rounding + now.marginals.rounding()) + _tilting(iterate), 4 * LIMIT)
+    usual = jnp.minimum(
+        8 * (now.rounding + now.marginals.rounding()) + _tilting(iterate), 4 * LIMIT
+    )
     return jnp.maximum(usual, jnp.minimum(_MAGNIFICATION * usual, LIMIT) * settled)
 
 

@@ -89,8 +89,7 @@ class Descent(NamedTuple):
         """The run waits at `iterate` while a cavity is improper, as that is no valid posterior."""
         shown = self.point.proper | self.exhausted
         sites = trees.select(shown, self.point.sites, iterate.sites)
-        descent = self.point.level.descent
-        settled = (inner(descent, descent) <= resolution.noise(iterate) ** 2).all()
+        settled = self.point.residual <= resolution.noise(iterate).max()
         settled &= self.point.proper & ~self.point.lost & (self.idle > 1)
         share = jnp.where(shown, self.share, 0)
         return Move(sites, share, self.rejected, last=self.exhausted, settled=settled)

@@ -52,14 +52,16 @@ def direction(
 
     def moments(change: Site) -> Site:
         moved = sites * frame.unstandardize(change)
-        return displacement(frame, problem.structure.condition(moved, power, factorization).marginals)
+        return displacement(
+            frame, problem.structure.condition(moved, power, factorization).marginals
+        )
 
     covariance = jax.linearize(moments, neutral)[1]
 
     def dot(first: Site, second: Site) -> Array:
         return inner(first, second).sum()
 
-    def plus(first: Any, share: Array, second: Any) -> Any:
+    def plus(first: Any, share: Array | float, second: Any) -> Any:
         return jax.tree.map(lambda a, b: a + share * b, first, second)
 
     def iterate(last: _State) -> _State:

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from ep_jax import trees
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Iterative, Move, Record
-from ep_jax.priors.base import Surrogate
+from ep_jax.factors.base import Factor, Power
+from ep_jax.priors.base import Prior, Surrogate
 from ep_jax.schedules.descent import Descent, descend, descent_from, no_descent
 from ep_jax.schedules.newton import newton_target
 
@@ -38,6 +39,9 @@ class DoubleLoop(Iterative):
     """
 
     has_start: ClassVar[bool] = True
+
+    def problem(self, prior: Prior, factors: tuple[Factor, ...], power: Power) -> Problem:
+        return Problem(prior, factors, power, any_sites=True)
 
     def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> _State:
         sketch = problem.structure.sketch() if fresh else None

@@ -50,13 +50,13 @@ class _Point(NamedTuple):
 
     Attributes:
         offset: the cavity over the true one, standardised by the marginal.
-        magnitude: of the terms that cancel in `value`.
+        noise: what rounding and numerical integration may have left in `value`.
     """
 
     cavities: Distribution
     offset: Site
     value: Float[Array, " n"]
-    magnitude: Float[Array, " n"]
+    noise: Float[Array, " n"]
     gradient: Site
 
 
@@ -98,8 +98,9 @@ def level(
         own, rest = marginals.log_prob(marginals.mean), cavities.log_prob(marginals.mean)
         value = quadratic.expected_log(offset) + rest - own - tilted.log_normalizer
         magnitude = 1 + jnp.abs(own) + jnp.abs(rest) + jnp.abs(tilted.log_normalizer)
+        noise = eps**0.6 * magnitude + (0 if likelihood.stationary else tilted.error)
         gradient = quadratic.displacement(marginals, tilted.matched) ** -1
-        return _Point(cavities, offset, value, magnitude, gradient)
+        return _Point(cavities, offset, value, noise, gradient)
 
     def direction(point: _Point, secants: Secants) -> Site:
         room = marginals.standardize(quadratic.curvature(point.cavities)) ** _BOUNDARY
@@ -112,10 +113,12 @@ def level(
 
     def iterate(last: _Search) -> _Search:
         old, step, first = last.point, last.step, last.iterations == 0
-        new = evaluate(old.cavities * marginals.unstandardize(step), old.offset * step)
+        # A site that has finished gets no cavity, on which a quadrature spends no nodes.
+        cavities = trees.nan_unless(last.active, old.cavities * marginals.unstandardize(step))
+        new = evaluate(cavities, old.offset * step)
         slope, rise = inner(old.gradient, step), new.value - old.value
-        # Where rounding hides the rise, the slopes at both ends still tell it.
-        hidden = jnp.abs(rise) <= eps**0.6 * old.magnitude
+        # Where noise hides the rise, the slopes at both ends still tell it.
+        hidden = jnp.abs(rise) <= old.noise
         rise = jnp.where(hidden, (slope + inner(new.gradient, step)) / 2, rise)
         better = first | ((rise > 1e-4 * slope) & last.active & trees.finite_rows(new))
         point = trees.select(better, new, old)
@@ -148,7 +151,9 @@ def level(
     neutral, zeros = marginals.neutral(), jnp.zeros_like(resolution)
     origin = _Point(start, marginals.standardize(start / now.cavities), zeros, zeros, neutral)
     search = _Search(
-        origin, neutral, Secants.empty(neutral),
+        origin,
+        neutral,
+        Secants.empty(neutral),
         zeros > 0,
         zeros > 0,
         zeros == 0,
@@ -158,7 +163,7 @@ def level(
 
     total = energy(point.value)
     bounded = (inner(point.offset, point.offset).max() < _RUNAWAY**2) & jnp.isfinite(total)
-    errors = eps**0.6 * point.magnitude + now.rounding + resolution
+    errors = point.noise + now.rounding + resolution
     descent = trees.select(likelihood.mask, point.offset ** (-1 / power), neutral)
     return Level(
         jnp.where(bounded, total, jnp.inf), jnp.sum(errors / power), descent, point.cavities

@@ -44,7 +44,8 @@ class Parallel(Iterative):
         self.min_precision = min_precision
 
     def problem(self, prior: Prior, factors: tuple[Factor, ...], power: Power) -> Problem:
-        return Problem(prior, factors, power, self.min_precision)
+        floor = self.min_precision
+        return Problem(prior, factors, power, floor, any_sites=floor is not None)
 
     def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> None:
         return None
