@@ -1,4 +1,4 @@
-"""Every scalar factor beside SciPy's account of it. A line here puts a factor in all the tests."""
+"""Every factor beside SciPy's account of it. A line here puts a factor in all the tests."""
 
 from typing import Any, NamedTuple
 
@@ -28,6 +28,23 @@ class Case(NamedTuple):
     """The SciPy distribution of row `i`'s data given `f`."""
     edges: Any = lambda i: []
     """Where row `i`'s factor is not smooth."""
+    tol: float = 3e-6
+
+
+class VectorCase(NamedTuple):
+    """A factor on two numbers. `tol` is the error of its approximate moments."""
+
+    make: Any
+    log_density: Any
+    tol: float = 3e-6
+
+    def moments(self, i, mean, covariance, power):
+        z, weights = grid(np.linspace(-8, 8, 21))
+        z = np.stack(np.meshgrid(z, z), axis=-1).reshape(-1, 2)
+        f = mean + z @ np.linalg.cholesky(covariance).T
+        logs = power * self.log_density(i, f.T) + stats.norm.logpdf(z).sum(axis=1)
+        p = np.outer(weights, weights).ravel() * np.exp(logs)
+        return np.log(p.sum()), p @ f / p.sum(), np.cov(f.T, aweights=p, ddof=0)
 
 
 def _from(make, y, data, **options):
@@ -68,6 +85,12 @@ CASES = {
     "Beta": _from(lambda r, **k: F.Beta(SHARES[r], concentration=9, **k), SHARES, lambda i, f: stats.beta(9 * expit(f), 9 * expit(-f))),
     "Weibull": Case(lambda r, **k: F.Weibull(TIMES[r], event=LABELS[r], concentration=1.5, **k), lambda i, f: (stats.weibull_min.logpdf if LABELS[i] else stats.weibull_min.logsf)(TIMES[i], 1.5, scale=np.exp(f)), lambda i, f: stats.weibull_min(1.5, scale=np.exp(f))),
     "LogDensity": Case(lambda r, **k: F.LogDensity(_skewed, REALS[r], scale=0.3, **k), lambda i, f: stats.laplace_asymmetric.logpdf(REALS[i], 2, f, 0.75), edges=lambda i: [REALS[i]]),
+}
+PAIRS = np.column_stack([REALS, SHARES])
+VECTOR_CASES = {
+    "Gaussian": VectorCase(lambda r, **k: F.Gaussian(PAIRS[r], variance=2.0, **k), lambda i, f: stats.norm.logpdf(PAIRS[i], f.T, 2**0.5).sum(axis=1)),
+    "Heteroscedastic": VectorCase(lambda r, **k: F.Heteroscedastic(REALS[r], **k), lambda i, f: stats.norm.logpdf(REALS[i], f[0], np.exp(f[1] / 2))),
+    "Multiclass": VectorCase(lambda r, **k: F.Multiclass(LABELS[r], classes=2, **k), lambda i, f: log_ndtr(SIGNS[i] * (f[1] - f[0]) / 2**0.5)),
 }
 # fmt: on
 ALL = np.arange(6)
