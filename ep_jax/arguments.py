@@ -11,6 +11,8 @@ from ep_jax.engine.schedule import Schedule
 from ep_jax.engine.solve import Options
 from ep_jax.engine.step import as_power
 from ep_jax.factors import Factor
+from ep_jax.factors.grouped import Grouped
+from ep_jax.factors.monte_carlo import MonteCarlo
 from ep_jax.families import Distribution, MultivariateNormal, Normal, Site
 from ep_jax.fields import checked
 from ep_jax.inputs import Numbers, cast, dtype_of
@@ -50,6 +52,8 @@ def traced(factor: Factors, prior: Prior) -> Any:
 
 
 def _as_vectors(factor: Factor) -> Factor:
+    if isinstance(factor, Grouped | MonteCarlo):
+        return trees.replace(factor, factor=_as_vectors(factor.factor))
     free = [name for name in factor.per_site() if factor.declared()[name].rank is None]
     return factor.updated(**{name: getattr(factor, name)[:, None] for name in free})
 
