@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine.step import propose
-from ep_jax.factors.base import Factor, Power, Tilted, is_one, trusted
+from ep_jax.factors.base import Factor, Power, Tilted, is_one, score
 from ep_jax.families import Distribution, Site
 
 Factors = Factor | tuple[Factor, ...]
@@ -84,7 +84,7 @@ class Likelihood(eqx.Module):
     def scores(self, cavities: Distribution) -> Float[Array, " n"]:
         """Each row's log density under its cavity, whatever its weight and power."""
         tilted = trees.replace(self, exponents=(1.0,) * len(self.factors)).propose(cavities)[0]
-        return trees.nan_unless(cavities.is_proper() & trusted(tilted), tilted.log_normalizer)
+        return trees.nan_unless(cavities.is_proper(), score(tilted))
 
     @property
     def size(self) -> int:

@@ -273,7 +273,14 @@ def trusted(tilted: Tilted) -> Bool[Array, "*batch"]:
     return ~tilted.doubtful
 
 
+def score(tilted: Tilted) -> Float[Array, "*batch"]:
+    """The log normaliser where it may be shown. A vast one is right even if the moments are not."""
+    value = tilted.log_normalizer
+    assert tilted.error is not None
+    rounded = tilted.error < 100 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+    return trees.nan_unless(trusted(tilted) | rounded, value)
+
+
 @compiled
 def _log_predictive(factor: Factor, latent: Distribution) -> Float[Array, "*batch"]:
-    tilted = tilt_sites(factor.cleaned(), latent, 1.0)
-    return trees.nan_unless(is_valid(factor) & trusted(tilted), tilted.log_normalizer)
+    return trees.nan_unless(is_valid(factor), score(tilt_sites(factor.cleaned(), latent, 1.0)))
