@@ -1,5 +1,7 @@
 """Each function yields the rows of one table, as dicts. To add a table, add it to `TABLES`."""
 
+import numpy as np
+
 from benchmarks.harness import at_best_threads, measure
 
 USUAL = {"lengthscale": 2.0, "variance": 4.0}
@@ -121,6 +123,36 @@ def interfaces(gpy):
         }
 
 
+def likelihoods(gpy):
+    """Eager `infer` at N = 1000 with other factors, beside `Probit`"""
+    probit = None
+    for factor in ["Probit", "Logit", "Poisson", "StudentT"]:
+        run = measure("workloads.likelihood", data=1000, factor=factor, **USUAL)
+        probit = probit or run.warm
+        yield {
+            "factor": factor,
+            "sweeps": run.outputs["sweeps"],
+            "first": _time(run.first),
+            "warm": _time(run.warm),
+            "over Probit": f"{run.warm / probit:.2f}",
+        }
+
+
+def quadrature(gpy):
+    """Poisson moments on 10⁶ ordinary cavities, beside a bare 24-node rule centred on the mode"""
+    bare = measure("workloads.bare_poisson_moments", sites=10**6)
+    for name, jit in ("eager", False), ("`jit`", True):
+        run = measure("workloads.poisson_moments", sites=10**6, jit=jit)
+        difference = np.abs(np.subtract(run.outputs["mean"], bare.outputs["mean"])).max()
+        yield {
+            "call": name,
+            "`ep.tilt`": _time(run.warm),
+            "bare rule": _time(bare.warm),
+            "ratio": f"{run.warm / bare.warm:.2f}",
+            "means differ by": f"{difference:.0e}",
+        }
+
+
 def memory(gpy):
     """Peak memory that the first call adds, the compiler's included"""
     for name, n, workload, options in [
@@ -139,4 +171,17 @@ def memory(gpy):
         }
 
 
-TABLES = {t.__name__: t for t in [infer, kernels, gradient, fit, first_call, interfaces, memory]}
+TABLES = {
+    t.__name__: t
+    for t in [
+        infer,
+        kernels,
+        gradient,
+        fit,
+        first_call,
+        likelihoods,
+        quadrature,
+        interfaces,
+        memory,
+    ]
+}
