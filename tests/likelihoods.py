@@ -65,6 +65,10 @@ def _skewed(f, y, scale):
     return -jnp.maximum(0.8 * (y - f), 0.2 * (f - y)) / scale + jnp.log(0.16 / scale)
 
 
+def _logistic(w, y, x):
+    return -jnp.logaddexp(0, -y * (x @ w))
+
+
 # fmt: off
 CASES = {
     "Gaussian": _from(lambda r, **k: F.Gaussian(REALS[r], variance=0.4, **k), REALS, lambda i, f: stats.norm(f, 0.4**0.5)),
@@ -85,12 +89,14 @@ CASES = {
     "Beta": _from(lambda r, **k: F.Beta(SHARES[r], concentration=9, **k), SHARES, lambda i, f: stats.beta(9 * expit(f), 9 * expit(-f))),
     "Weibull": Case(lambda r, **k: F.Weibull(TIMES[r], event=LABELS[r], concentration=1.5, **k), lambda i, f: (stats.weibull_min.logpdf if LABELS[i] else stats.weibull_min.logsf)(TIMES[i], 1.5, scale=np.exp(f)), lambda i, f: stats.weibull_min(1.5, scale=np.exp(f))),
     "LogDensity": Case(lambda r, **k: F.LogDensity(_skewed, REALS[r], scale=0.3, **k), lambda i, f: stats.laplace_asymmetric.logpdf(REALS[i], 2, f, 0.75), edges=lambda i: [REALS[i]]),
+    "Grouped": Case(lambda r, **k: F.Grouped(F.Poisson([*COUNTS[r], *LEVELS[r]]), [*range(len(r))] * 2, **k), lambda i, f: stats.poisson.logpmf([[COUNTS[i]], [LEVELS[i]]], np.exp(f)).sum(axis=0)),
 }
 PAIRS = np.column_stack([REALS, SHARES])
 VECTOR_CASES = {
     "Gaussian": VectorCase(lambda r, **k: F.Gaussian(PAIRS[r], variance=2.0, **k), lambda i, f: stats.norm.logpdf(PAIRS[i], f.T, 2**0.5).sum(axis=1)),
     "Heteroscedastic": VectorCase(lambda r, **k: F.Heteroscedastic(REALS[r], **k), lambda i, f: stats.norm.logpdf(REALS[i], f[0], np.exp(f[1] / 2))),
     "Multiclass": VectorCase(lambda r, **k: F.Multiclass(LABELS[r], classes=2, **k), lambda i, f: log_ndtr(SIGNS[i] * (f[1] - f[0]) / 2**0.5)),
+    "MonteCarlo": VectorCase(lambda r, **k: F.MonteCarlo(F.LogDensity(_logistic, SIGNS[r], x=PAIRS[r]), **k), lambda i, f: log_expit(SIGNS[i] * PAIRS[i] @ f), tol=5e-3),
 }
 # fmt: on
 ALL = np.arange(6)

@@ -163,7 +163,9 @@ def test_every_factor_has_its_derivatives_in_float32(name, float32):
         (exact(x + h) - exact(x - h)).sum(axis=0) @ [1, 2, 3] / 2e-4 for h in 1e-4 * np.eye(3)
     ]
     assert_allclose(by_x, changes, rtol=1e-3, atol=1e-3)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(by_factor))
+    assert all(
+        np.isfinite(leaf).all() for leaf in jax.tree.leaves(by_factor) if leaf.dtype.kind == "f"
+    )
 
 
 def test_no_factor_is_left_out():
