@@ -53,6 +53,12 @@ def _test_scores(post, X, y):
     return (scores < np.log(0.5)).sum(), scores.mean()
 
 
+def _gpstuff_log_prior(kernel):
+    """Student-t lengthscales and a flat standard deviation, with the Jacobians of their logs."""
+    on_scales = jax.scipy.stats.t.logpdf(kernel.lengthscale, 4) + jnp.log(kernel.lengthscale)
+    return on_scales.sum() + jnp.log(kernel.variance) / 2 - np.log(2)
+
+
 def usps(folder):
     """Threes against fives: Rasmussen and Williams (2006), section 3.7.3, and GPML's demo."""
     (X, y), test = _split(folder / "usps35_train.csv"), _split(folder / "usps35_test.csv")
@@ -94,10 +100,7 @@ def ripley(folder):
     yield Figure("Ripley: mean test score", score, -0.2268, 5e-5)
 
     def log_prior(prior, factor):
-        # Student-t lengthscales and a flat standard deviation, with the Jacobians of their logs.
-        scales = prior.kernel.lengthscale
-        on_scales = jax.scipy.stats.t.logpdf(scales, 4) + jnp.log(scales)
-        return on_scales.sum() + jnp.log(prior.kernel.variance) / 2 - np.log(2)
+        return _gpstuff_log_prior(prior.kernel)
 
     objective = post.log_evidence + log_prior(post.prior, factor)
     yield Figure("Ripley: MAP objective", objective, -81.748, 5e-4)
@@ -108,12 +111,47 @@ def ripley(folder):
     )
 
 
+def neal(folder):
+    """Student-t regression on Neal's outliers, as in GPstuff's robust regression demo."""
+    x, y = _table(folder / "reference" / "neal_outliers.csv")[:100].T
+    grid = _table(folder / "reference" / "gpstuff_neal_student_t.csv")
+    lengthscale, variance, scale = np.exp([0.0321, 1.0871, -4.6357 / 2])
+
+    def model(lengthscale, variance, scale):
+        kernel = ep.kernels.RBF(lengthscale, variance) + ep.kernels.White(variance=1e-4)
+        return ep.GP(kernel, x), ep.factors.StudentT(y, df=4.0, scale=scale)
+
+    post = ep.infer(*model(lengthscale, variance, scale))
+    latent = post.predict(grid[:, 0])
+    yield Figure("Neal: log evidence", post.log_evidence, 16.8685, 1e-4)
+    yield Figure("Neal: negative sites", (post.sites.precision < 0).sum(), 11, 0)
+    yield Figure("Neal: means on the grid", latent.mean, grid[:, 1], 2e-5)
+    yield Figure(
+        "Neal: variances on the grid, as ratios", latent.variance / grid[:, 2], [1] * 541, 1e-4
+    )
+
+    def log_prior(prior, factor):
+        return _gpstuff_log_prior(prior.kernel.left)
+
+    objective = post.log_evidence + log_prior(post.prior, post.factor)
+    yield Figure("Neal: MAP objective", objective, 15.1794, 1e-4)
+    fitted = ep.fit(
+        *model(1.0, 1.0, 0.5),
+        log_prior=log_prior,
+        fixed=lambda prior, factor: (prior.kernel.right, factor.df),
+    )
+    # Here too GPstuff's search stops a little short of the maximum.
+    gain = fitted.fit.objective - objective
+    yield Figure("Neal: gain of a MAP fit over GPstuff's", gain, 0.01, 0.01)
+    yield Figure("Neal: scale after that fit", fitted.factor.scale, 0.0985, 1e-3)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     jax.config.update("jax_enable_x64", True)
-    figures = [*usps(folder), *ripley(folder)]
+    figures = [*usps(folder), *ripley(folder), *neal(folder)]
     print(*figures, sep="\n")
     sys.exit(not all(figure.agrees for figure in figures))
 

@@ -12,13 +12,14 @@ _ENABLE_X64 = 'enable 64-bit with jax.config.update("jax_enable_x64", True) and 
 _EXPLANATIONS = {
     Code.NOT_CONVERGED: (
         "the moments still differ by {gap:.2g} after {sweeps} sweeps, most at {site}",
-        "raise max_sweeps, use the default schedule, or take a smaller step_size",
+        "raise max_sweeps, use the default schedule or ep.schedules.DoubleLoop(), or take a smaller "
+        "step_size or power",
     ),
     Code.IMPROPER: (
         "the updates make q or the cavity of {site} improper",
-        "use ep.schedules.Sequential(step_size=0.3) or a power below 1, and check that the kernel "
-        "is positive semidefinite, that the mean is finite, and that the data "
-        "do not conflict with the model",
+        "use ep.schedules.DoubleLoop(), a power below 1 or Parallel(0.5, min_precision=0.0), and "
+        "check that the kernel is positive semidefinite, that the mean is finite, and that the "
+        "data do not conflict with the model",
     ),
     Code.NOT_FINITE: (
         "the tilted moments of {site} are not finite",
