@@ -88,7 +88,9 @@ def against_nuts(folder, name, draws):
         f"  NUTS: {CHAINS} x {draws} draws, {divergences} divergences, least effective size "
         f"{effective_sample_size(f).min():.0f}, largest R-hat {split_gelman_rubin(f).max():.3f}"
     )
-    print(f"  latent means, in NUTS's deviations: mean {errors.mean():.3f}, most {errors.max():.3f}")
+    print(
+        f"  latent means, in NUTS's deviations: mean {errors.mean():.3f}, most {errors.max():.3f}"
+    )
     print(f"  latent deviations over NUTS's: {ratios.min():.3f} to {ratios.max():.3f}")
     gaps = np.abs(ours - theirs)
     print(f"  held-out probabilities differ by: mean {gaps.mean():.4f}, most {gaps.max():.4f}")

@@ -27,7 +27,7 @@ class Heteroscedastic(Factor):
     >>> prior = ep.GP(kernels, [0, 1, 2, 3, 4, 5], mean=[0.0, -1.0], outputs=2)
     >>> post = ep.infer(prior, ep.factors.Heteroscedastic([0.1, 0.0, -0.1, 1.0, -2.0, 3.0]))
     >>> print(post.factor.predictive(post.predict([0.0, 5.0])).variance)
-    [0.1 0.1]
+    [0.272 7.326]
     """
 
     y: Float[Array, "*n"] = field("data")

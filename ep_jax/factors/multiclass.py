@@ -33,7 +33,7 @@ class Multiclass(Factor):
     >>> prior = ep.GP(ep.kernels.RBF(2.0, 4.0), [-3, -2, 0, 0.5, 2, 3], outputs=3)
     >>> post = ep.infer(prior, ep.factors.Multiclass([0, 0, 1, 1, 2, 2], classes=3))
     >>> print(post.factor.predictive(post.predict([0.0])).mean)
-    [[0.1 0.8 0.1]]
+    [[0.161 0.704 0.134]]
     """
 
     y: Float[Array, "*n"] = field("data", constraint=constraints.count)

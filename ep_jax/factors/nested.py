@@ -107,7 +107,7 @@ class Nested(eqx.Module):
             - (slope * (q.mean - self.cavity.mean)).sum(axis=-1) / 2
             - jnp.log(diagonal(solvers.cholesky(with_diagonal(B, 1 + diagonal(B))))).sum(axis=-1)
         )
-        error = error * self.power + tilted.error.max(axis=-1)
+        error = error * self.inner_power + tilted.error.max(axis=-1)
         return Tilted(log_normalizer, q, site, error, ~settled | tilted.doubtful.any(axis=-1))
 
     def _scaled_by_cavity(self, precision: Float[Array, "n k k"]) -> Float[Array, "n k k"]:
@@ -119,6 +119,7 @@ class Nested(eqx.Module):
 
 class _State(NamedTuple):
     inner: NormalSite
+    move: Float[Array, "n k"]
     gap: Float[Array, " n"]
     step_size: Float[Array, " n"]
     moving: Bool[Array, " n"]
@@ -134,6 +135,9 @@ def _settle(nested: Nested) -> tuple[NormalSite, Float[Array, " n"], Bool[Array,
     zeros = jnp.zeros_like(nested.cavity.mean)
     count, eps = zeros.shape[1], float(jnp.finfo(zeros.dtype).eps)
     inner_power = jnp.asarray(nested.inner_power, zeros.dtype)[..., None]
+    # Above power 1 a site's copies move together, so steps are halved when they turn round.
+    ones = jnp.ones_like(zeros[:, 0])
+    shortest = ones * nested.inner_power / nested.power
 
     def sweep(last: _State) -> _State:
         def update(k: Array, state: tuple[NormalSite, MultivariateNormal, Array]) -> Any:
@@ -165,17 +169,16 @@ def _settle(nested: Nested) -> tuple[NormalSite, Float[Array, " n"], Bool[Array,
         inner, _, gaps = lax.fori_loop(0, count, update, start)
         gap, stalled = gaps[:, 0], gaps[:, 0] > 0.9 * last.gap
         moving = (gap > max(1e-9, 16 * eps)) & ~(stalled & (gap < gaps[:, 1]))
-        # Above power 1 a site's copies move together, and may need shorter steps.
-        step_size = jnp.where(stalled & (nested.power > 1), 0.5, 1.1) * last.step_size
-        step_size = jnp.clip(step_size, 1 / jnp.maximum(nested.power, 1), 1)
-        now = trees.select(last.moving, (inner, gap, step_size, moving), last[:4])
+        move = inner.precision_mean - last.inner.precision_mean
+        turned = (move * last.move).sum(axis=1) < 0
+        step_size = jnp.clip(jnp.where(turned, 0.5, 1.3) * last.step_size, shortest, 1)
+        now = trees.select(last.moving, (inner, move, gap, step_size, moving), last[:-1])
         return _State(*now, last.sweeps + 1)
 
-    ones = jnp.ones_like(zeros[:, 0])
     last = lax.while_loop(
         lambda state: eqxi.unvmap_any(state.moving.any()) & (state.sweeps < _MOST_SWEEPS),
         sweep,
-        _State(normal_site(zeros, zeros), jnp.inf * ones, ones, ones > 0, jnp.int32(0)),
+        _State(normal_site(zeros, zeros), zeros, jnp.inf * ones, shortest, ones > 0, jnp.int32(0)),
     )
     return last.inner, last.gap, ~last.moving
 

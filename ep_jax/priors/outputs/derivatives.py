@@ -143,7 +143,7 @@ def _(primals: Any, tangents: Any) -> Any:
         slope = _total(slopes)
         terms.append((times(covariance, slope), einsum("ci,cidj->jd", slope.T, A)))
     if dK is not None:
-        mean = _by_function(dK, a)
+        mean = blocks.functions_times(dK, a)
         terms.append((times(A, mean), -times(W, mean)))
     return (shift, a), _total(terms)
 
