@@ -11,9 +11,7 @@ import numpy as np
 
 import ep_jax as ep
 from benchmarks.harness import measure
-from ep_jax.factors import Gaussian, Interval, LogDensity, Probit
-from ep_jax.factors.grouped import Grouped
-from ep_jax.factors.monte_carlo import MonteCarlo
+from ep_jax.factors import Gaussian, Grouped, Interval, LogDensity, MonteCarlo, Probit
 
 CHAINS, DRAWS = 4, 25_000
 
@@ -130,9 +128,8 @@ def many_comparisons(items, count):
 def speed():
     for items, count in [(300, 50_000), (3000, 300)]:
         run = measure("observations.many_comparisons", items=items, count=count)
-        print(
-            f"| {items} | {count:,} | {run.first:.1f} s | {run.warm:.2f} s | {run.peak / 2**20:.0f} MB |"
-        )
+        costs = f"{run.first:.1f} s | {run.warm:.2f} s | {run.peak / 2**20:.0f} MB"
+        print(f"| {items} | {count:,} | {costs} |")
 
 
 if __name__ == "__main__":

@@ -118,6 +118,11 @@ def test_an_item_against_itself_is_a_coin_toss(count, factor, dtype):
     assert_allclose(post.variance, without.variance, atol=1e-4)
 
 
+def test_a_coordinate_that_the_prior_fixes_is_a_tie_too():
+    post = ep.infer(ep.LatentGaussian(0.0, covariance=np.diag([0.0, 1.0])), Step([1, 1]))
+    assert_allclose(np.exp(post.log_evidence), 0.25)
+
+
 @spaces
 def test_derivatives_match_finite_differences(count):
     X, pairs, _, y = comparisons(count)

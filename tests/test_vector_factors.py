@@ -10,9 +10,17 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import ep_jax as ep
-from ep_jax.factors import Gaussian, Interval, LogDensity, Poisson, Probit, StudentT
-from ep_jax.factors.grouped import Grouped
-from ep_jax.factors.monte_carlo import MonteCarlo
+from ep_jax.factors import (
+    Gaussian,
+    Grouped,
+    Interval,
+    Laplace,
+    LogDensity,
+    MonteCarlo,
+    Poisson,
+    Probit,
+    StudentT,
+)
 
 PRIOR = {"mean": np.array([0.3, -0.2]), "covariance": np.array([[2.0, 0.6], [0.6, 1.0]])}
 
@@ -222,6 +230,25 @@ def test_a_group_on_a_number_has_the_moments_of_its_product(dtype):
         assert_allclose(found.log_normalizer[site], mass - special.gammaln(own + 1).sum(), rtol)
         assert_allclose(found.mean[site], p @ f, rtol)
         assert_allclose(found.variance[site], p @ (f - p @ f) ** 2, rtol)
+
+
+def test_a_group_may_have_hundreds_of_kinks():
+    y, f = np.random.default_rng(0).laplace(1.0, size=400), np.linspace(0, 2, 40_001)
+    found = ep.tilt(Grouped(Laplace(y, scale=1.0), np.zeros(400)), ep.Normal(0.0, variance=4.0))
+    p = special.softmax(-np.abs(y[:, None] - f).sum(axis=0) - f**2 / 8)
+    assert_allclose([found.mean[0], found.variance[0]], [p @ f, p @ (f - p @ f) ** 2], rtol=1e-6)
+
+
+def test_a_group_of_log_densities_may_have_many_parameters():
+    y, f = np.random.default_rng(0).standard_cauchy(100), np.linspace(-3, 3, 6001)
+
+    def cauchy(f, y, a, b, c, d):
+        return -jnp.log(a * b * c * d + (y - f) ** 2)
+
+    rows = LogDensity(cauchy, y, a=1.0, b=1.0, c=1.0, d=1.0)
+    found = ep.tilt(Grouped(rows, np.zeros(100)), ep.Normal(0.0, variance=1e4))
+    p = special.softmax(stats.cauchy.logpdf(y[:, None], f).sum(axis=0) - f**2 / 2e4)
+    assert_allclose([found.mean[0], found.variance[0]], [p @ f, p @ (f - p @ f) ** 2], rtol=1e-6)
 
 
 def test_grouped_bounds_leave_their_narrow_overlap():

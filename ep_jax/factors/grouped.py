@@ -24,14 +24,16 @@ from ep_jax.factors.monte_carlo import (
     inner_field,
     log_density_of,
 )
+from ep_jax.factors.robust import Laplace
 from ep_jax.families import Distribution, Normal
 from ep_jax.fields import field
 from ep_jax.inputs import Numbers, as_floats
 
 # A larger group is summed in chunks of at most this many rows, of which the empty are skipped.
 _CHUNK = 256
-# The quadrature is told at most this many of the rows' values of each landmark.
-_MARKS = 64
+# The quadrature has room for a few hundred panels. It is told this many of the rows' landmarks,
+# or of the kinks of `Laplace` rows, each of which needs an edge.
+_MARKS, _KINKS = 32, 200
 
 
 class Grouped(Density):
@@ -108,15 +110,20 @@ class Grouped(Density):
         return lax.map(chunk, members.reshape(chunks, -1)).sum()
 
     def landmarks(self) -> Float[Array, " k"]:
-        """The rows' own, from the median outwards. A large group gives their quantiles."""
+        """The median and the extremes of each of the rows' landmarks, and more of their first."""
         describe = (
             type(self.factor).landmarks if isinstance(self.factor, Density) else Density.landmarks
         )
         marks, weights = self._each(self._members(), describe)
         marks = jnp.sort(jnp.where(weights[:, None] > 0, marks, jnp.inf), axis=0)
-        levels = np.append(0.5, np.linspace(0, 1, min(len(marks), _MARKS)))
-        places = jnp.round(levels * jnp.maximum((weights > 0).sum() - 1, 0)).astype(jnp.int32)
-        return marks[places].ravel()
+        last = jnp.maximum((weights > 0).sum() - 1, 0)
+        if isinstance(self.factor, Laplace):
+            count = min(len(marks), _KINKS)
+            more = jnp.clip((last + 1) // 2 - count // 2 + np.arange(count), 0, last)
+        else:
+            count = min(len(marks), _MARKS)
+            more = np.arange(count) * (last + 1) // count
+        return jnp.append(marks[jnp.stack([last // 2, 0, last])], marks[more, 0])
 
     def has_closed_form(self, power: Power) -> bool:
         return type(self.factor) is Gaussian

@@ -41,9 +41,10 @@ class Dense(Structure):
         known, slope = (self.K, sites.precision, factorization), self.slope(sites)
         offset, variance = derivatives.influence(*known, slope), derivatives.cavity_variance(*known)
         a = (slope - sites.precision * offset) / (1 + sites.precision * variance)
-        log_share = (
-            -(jnp.sum(a * (offset + a * variance)) + derivatives.log_determinant(*known)) / 2
-        )
+        # The factor knows nothing of the variance that a fixed coordinate is given.
+        slack = lax.stop_gradient(prior_variance(self.K) - diagonal(self.K))
+        terms = a * (offset + a * variance) + jnp.log1p(sites.precision * slack)
+        log_share = -(jnp.sum(terms) + derivatives.log_determinant(*known)) / 2
 
         alone = normal(self.mean + offset, variance)
         marginals = alone * sites
