@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ep_jax import arguments, trees
+from ep_jax.constraints import positive
 from ep_jax.factors import Factor
 from ep_jax.fields import leaves
 from ep_jax.fitting.objective import Objective, Vector
@@ -25,12 +26,13 @@ def rescaled(objective: Objective, x: Vector) -> Vector:
     learned = [given[place] for place, _ in objective.learned]
 
     def direction(name: str) -> Vector:
-        return objective.flat([jnp.full_like(leaf.value, leaf.name == name) for leaf in learned])
+        chosen = [n.name == name and n.declaration and n.declaration.constraint is positive for n in learned]
+        return objective.flat([jnp.full_like(n.value, bool(c)) for n, c in zip(learned, chosen, strict=True)])
 
     if isinstance(objective.model[0], Predictive) and any(n.name == "lengthscale" for n in learned):
         x = _lengthened(objective, x, direction("lengthscale"))
-    if any(leaf.name == "variance" and isinstance(leaf.owner, Factor) for leaf in learned):
-        x = _amplified(objective, x, direction("variance"))
+    if any(n.name in ("variance", "scale") and isinstance(n.owner, Factor) for n in learned):
+        x = _amplified(objective, x, direction("variance") + direction("scale") / 2)
     return x
 
 
@@ -57,7 +59,7 @@ def _lengthened(objective: Objective, x: Vector, direction: Vector) -> Vector:
 
 
 def _amplified(objective: Objective, x: Vector, direction: Vector) -> Vector:
-    """The common factor on the variances that suits the rows best, each taken by itself."""
+    """The common factor on the variances and squared scales that suits the rows best, each taken by itself."""
 
     def score(shift: Array) -> Array:
         problem = objective.problem(x + shift * direction)[0]
@@ -66,7 +68,8 @@ def _amplified(objective: Objective, x: Vector, direction: Vector) -> Vector:
 
     def improve(_: Array, shift: Array) -> Array:
         # For normal data the score's slope is (ratio − 1)/2, with ratio the factor still wanted.
+        # Heavy tails have a gentler slope, and need more steps.
         return shift + jnp.log(jnp.maximum(1 + 2 * jax.jacfwd(score)(shift), 1e-4))
 
-    shift = lax.fori_loop(0, 6, improve, jnp.zeros((), x.dtype))
+    shift = lax.fori_loop(0, 20, improve, jnp.zeros((), x.dtype))
     return x + jnp.where(jnp.abs(shift) > 2, shift, 0) * direction
