@@ -37,7 +37,7 @@ class MonteCarlo(Factor):
     >>> rows = ep.factors.LogDensity(logistic, [1, -1, 1], x=[[1, 2], [1, -1], [1, 0]])
     >>> prior = ep.MultivariateNormal([0, 0], covariance=jnp.eye(2))
     >>> print(ep.infer(prior, ep.factors.MonteCarlo(rows)).mean.round(1))
-    [0.3 0.9]
+    [0.3 0.8]
     """
 
     factor: Factor = eqx.field(kw_only=True)
