@@ -149,12 +149,14 @@ class Posterior(eqx.Module):
         return self._compute(_leave_one_out)
 
     def sample(self, key: PRNGKeyArray, n: int, at: Numbers = None) -> Float[Array, "n ..."]:
-        """`n` joint draws from `q`, or of the latent function at the inputs `at`."""
-        return _sample(
-            self.q if at is None else self.predict(at, full_covariance=True),
-            key,
-            arguments.count(n, "n"),
-        )
+        """`n` joint draws from `q`, or of the latent function at the inputs `at`.
+
+        Several functions each get an entry of the last axis, as in `mean`.
+        """
+        q = self.q if at is None else self.predict(at, full_covariance=True)
+        draws = _sample(q, key, arguments.count(n, "n"))
+        event = self.prior.event_shape if isinstance(self.prior, Predictive) else ()
+        return draws.reshape(*draws.shape[:-1], -1, *event) if event else draws
 
     def check(self) -> None:
         """Raise `InferenceError` if the run, or any in the batch, failed. Call it outside `jit`."""

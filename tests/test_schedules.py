@@ -113,6 +113,15 @@ def test_the_double_loop_on_vector_sites_in_a_batch():
             assert_allclose(np.vstack([post.mean, post.covariance]), [mean, *covariance], atol=1e-5)
 
 
+@pytest.mark.parametrize("schedule", [None, DoubleLoop()], ids=["default", "double loop"])
+def test_many_tied_constraints_far_from_the_prior(schedule):
+    factor, prior = Interval(np.full(60, 30.0), np.inf), ep.Normal(0.0, variance=1.0)
+    post = ep.infer(prior, factor, schedule=schedule)
+    cavity = np.asarray(post.cavities.mean[0]), np.asarray(post.cavities.variance[0])
+    _, mean, variance = oracles.interval_moments([30], [np.inf])(0, *cavity)
+    assert_allclose([post.mean - 30, post.variance], [mean - 30, variance], rtol=1e-4)
+
+
 def test_the_double_loop_fails_loudly_on_contradictory_constraints():
     with pytest.raises(ep.InferenceError):
         ep.infer(ep.Normal(0.0, variance=1.0), Interval([0, 2], [1, 3]), schedule=DoubleLoop())

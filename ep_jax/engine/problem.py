@@ -35,6 +35,11 @@ class Iterate(NamedTuple):
     doubtful: Bool[Array, " n"]
     free: tuple[Site, Array] | None
 
+    @property
+    def at(self) -> tuple[Site, Conditioned, Any]:
+        """What a structure's `tracker` and `response` start from."""
+        return self.sites, self.conditioned, self.factorization
+
     def tilt_faults(self) -> Int[Array, " n"]:
         """The `Code` of each site whose step is not finite, and 0 for the others."""
         finite = trees.finite_rows((self.log_normalizers, self.proposals))

@@ -15,12 +15,14 @@ from ep_jax.families import Site
 from ep_jax.priors.base import Surrogate
 from ep_jax.schedules.descent import Descent, descend, descent_from, no_descent
 from ep_jax.schedules.newton import newton_target
+from ep_jax.schedules.sequential import sequential_move
 
 # Newton steps need not lower the gap every time. They are shortened once it has not fallen for
 # `_GRACE` sweeps, and given up after `_PATIENCE`.
 _GRACE = 3
 _PATIENCE = 5
 _LEAST_STEP = 1 / 8
+_CAUTIOUS_STEP = 0.5
 # A run that is stuck starts again from the prior if its gap is larger than this.
 _ASTRAY = 0.05
 
@@ -32,8 +34,8 @@ class _State(NamedTuple):
         sketching: whether the next step is taken on the sketch.
         warm: whether the run still builds on the caller's sites, or `None` if it had none.
         descent: the double loop's state, or `None` where that is not compiled.
-        cautious: whether the next step is the double loop's.
-        descending: whether the last one was.
+        cautious: whether the fallback takes the next step.
+        descending: whether it took the last one.
     """
 
     sketch: Surrogate | None
@@ -53,8 +55,8 @@ class Auto(Iterative):
     The first sweep solves EP on a sketch of the prior. Each later one solves it on cavities that
     are linearised around the latest exact ones, which squares the gap. Three to five sweeps are
     usual. Steps are halved while the gap does not fall. If that does not help, it drops the
-    caller's `init`, and then turns to the steps of `DoubleLoop`, unless the prior is dense and
-    every factor log-concave.
+    caller's `init`, and then turns to the steps of `DoubleLoop`. Log-concave factors turn to
+    `Sequential(step_size=0.5)` on a shared variable, and elsewhere need no fallback.
 
     >>> post = ep.infer(ep.Normal(0.0, variance=1.0), ep.factors.Probit([1, 1, 0]))
     >>> print(post.status)
@@ -65,7 +67,7 @@ class Auto(Iterative):
 
     def init(self, problem: Problem, key: PRNGKeyArray | None, fresh: bool) -> _State:
         sketch = problem.structure.sketch() if fresh or _may_jam(problem) else None
-        descent = no_descent(problem, factorized=False) if _may_jam(problem) else None
+        descent = None if problem.likelihood.log_concave else no_descent(problem, factorized=False)
         return _State(sketch, fresh, None if fresh else True, descent)
 
     def step(
@@ -87,26 +89,32 @@ class Auto(Iterative):
             begun = eqxi.unvmap_any(begun)
 
         def solve() -> Site:
-            at = iterate.sites, iterate.conditioned, iterate.factorization
-            return newton_target(problem, at, gap, state.sketch, begun)
+            return newton_target(problem, iterate.at, gap, state.sketch, begun)
 
-        if state.descent is None:
-            move = Move(damp(iterate.sites, solve(), step_size), step_size)
-            descent, restart = None, afresh
-        else:
+        def sequential() -> Move:
+            order = jnp.arange(problem.likelihood.size)
+            return sequential_move(problem, iterate.at, order, 1, jnp.full_like(gap, _CAUTIOUS_STEP))
+
+        descent, restart = state.descent, astray
+        if descent is not None:
             new = descent_from(iterate.sites, iterate.conditioned, None)
-            start, wanted = trees.select(state.descending, state.descent, new), state.cautious
+            start, wanted = trees.select(state.descending, descent, new), state.cautious
             target = lax.cond(eqxi.unvmap_any(start.point.lost), solve, lambda: iterate.sites)
+            target = damp(iterate.sites, target, jnp.where(state.sketching, 1, step_size))
             descent = lax.cond(
                 eqxi.unvmap_any(jnp.asarray(wanted)),
                 lambda: descend(problem, start, target, wanted),
                 lambda: start,
             )
-            move = Move(damp(iterate.sites, target, step_size), step_size)
-            move, restart = trees.select(wanted, descent.move(iterate), move), astray
+            move = trees.select(wanted, descent.move(iterate), Move(target, step_size))
+        elif _may_jam(problem):
+            newton = Move(damp(iterate.sites, trees.if_any(~cautious, solve), step_size), step_size)
+            move = trees.select(cautious, trees.if_any(cautious, sequential), newton)
+        else:
+            move, restart = Move(damp(iterate.sites, solve(), step_size), step_size), afresh
         after = _State(
             state.sketch,
-            sketching=restart & (state.sketch is not None),
+            sketching=(afresh if descent is None else restart) & (state.sketch is not None),
             warm=None if state.warm is None else state.warm & ~afresh,
             descent=descent,
             least_gap=jnp.where(afresh, jnp.inf, jnp.minimum(gap, state.least_gap)),
@@ -119,5 +127,5 @@ class Auto(Iterative):
 
 
 def _may_jam(problem: Problem) -> bool:
-    """Whether the double loop is worth its time to compile."""
+    """Whether a fallback is worth its time to compile."""
     return not (problem.likelihood.log_concave and problem.structure.costly)

@@ -121,9 +121,7 @@ def descend(
 ) -> Descent:
     """One step, if it is `wanted`. While there is no energy to go by, it heads for `target`."""
     old = start.point
-    # With no energy to judge them by, full steps could go round in circles.
-    towards = (target / old.sites) ** jnp.where(start.idle > 0, 0.5, 1).astype(start.radius.dtype)
-    change = trees.select(old.lost, towards, start.change)
+    change = trees.select(old.lost, target / old.sites, start.change)
     new, share, size, accepted, trials = _backtrack(problem, start, change, wanted)
 
     # At both ends the tilted moments are the marginal's, so each site has measured its curvature.
@@ -139,21 +137,22 @@ def descend(
     change = direction(problem, at, new.level.descent, secants, radius)
 
     # A rise within the noise is only that of the sum: the slopes have shown a fall.
-    energy = jnp.minimum(new.level.energy, old.level.energy)
+    energy = jnp.minimum(jnp.where(accepted, new.level.energy, jnp.inf), old.level.energy)
     kept = None if old.factorization is None else new.factorization
     new = new._replace(level=new.level._replace(energy=energy), factorization=kept)
     point = trees.select(accepted, new, old)
     closer = ~point.lost & (point.residual < 0.9 * start.least)
     idle = jnp.where(closer | (energy < old.level.energy - old.level.noise), 0, start.idle + 1)
+    # A step that fails is followed by the plain natural gradient. If that fails too, all would.
+    plain = old.downhill ** (1 / jnp.maximum(old.residual, 1))
     return Descent(
         point,
-        secants,
-        change,
-        radius,
+        secants.forget(jnp.broadcast_to(~accepted, secants.scale.shape)),
+        trees.select(accepted, change, plain),
+        jnp.where(accepted, radius, start.radius),
         share=jnp.where(accepted, share, 0),
         least=jnp.where(closer, point.residual, start.least),
-        # A sweep that found no step would only be repeated.
-        idle=jnp.where(accepted, idle, _PATIENCE),
+        idle=jnp.where(accepted | (start.share > 0), idle, _PATIENCE),
         rejected=trials - accepted,
     )
 

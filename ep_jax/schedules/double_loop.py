@@ -1,5 +1,6 @@
 """EP as the minimisation of its energy."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import equinox.internal as eqxi
@@ -11,9 +12,13 @@ from ep_jax import trees
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Iterative, Move, Record
 from ep_jax.factors.base import Factor, Power
+from ep_jax.families import Site
 from ep_jax.priors.base import Prior, Surrogate
 from ep_jax.schedules.descent import Descent, descend, descent_from, no_descent
 from ep_jax.schedules.newton import newton_target
+from ep_jax.schedules.sequential import sequential_move
+
+_NEWTON_STARTS = 3
 
 
 class _State(NamedTuple):
@@ -52,18 +57,12 @@ class DoubleLoop(Iterative):
     ) -> tuple[Move, _State]:
         def sweep(carry: tuple[Descent, Array]) -> tuple[Descent, Array]:
             descent, repeated = carry
-            point, gap = descent.point, jnp.ones_like(last.gap)
-            at = point.sites, point.conditioned, point.factorization
-            target = lax.cond(
-                eqxi.unvmap_any(point.lost),
-                lambda: newton_target(problem, at, gap, state.sketch, state.begun | repeated),
-                lambda: point.sites,
-            )
+            target = _start(problem, descent, state.sketch, state.begun | repeated)
             return descend(problem, descent, target), jnp.array(True)
 
-        # The first sweep finds a start, as the default schedule does. A hard constraint makes the
+        # The first sweep finds a start. A hard constraint makes the
         # energy infinite until every marginal fits inside it, so that sweep goes on until then.
-        new = descent_from(iterate.sites, iterate.conditioned, iterate.factorization)
+        new = descent_from(*iterate.at)
         descent, _ = lax.while_loop(
             lambda carry: ~carry[1] | (carry[0].point.lost & ~carry[0].exhausted),
             sweep,
@@ -71,3 +70,22 @@ class DoubleLoop(Iterative):
         )
         move = descent.move(iterate)._replace(energy=descent.point.level.energy)
         return move, _State(state.sketch, descent, begun=True)
+
+
+def _start(problem: Problem, descent: Descent, sketch: Surrogate | None, begun: Array) -> Site:
+    """Where to look next for a finite energy.
+
+    Newton steps come first. Many tied constraints can make those run away, so after a few it goes
+    back to the prior and takes the sites in turn, each of which moves its marginal inside it.
+    """
+    point, tries = descent.point, descent.idle
+    at, order = point[:3], jnp.arange(problem.likelihood.size)
+    gap = jnp.ones_like(descent.radius)
+
+    def when(wanted: Array, compute: Callable[[], Site], otherwise: Site) -> Site:
+        found = lax.cond(eqxi.unvmap_any(point.lost & wanted), compute, lambda: otherwise)
+        return trees.select(wanted, found, otherwise)
+
+    early, late = tries < _NEWTON_STARTS, tries > _NEWTON_STARTS
+    sites = when(early, lambda: newton_target(problem, at, gap, sketch, begun), problem.neutral())
+    return when(late, lambda: sequential_move(problem, at, order, 1, 1.0).sites, sites)

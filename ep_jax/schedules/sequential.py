@@ -12,8 +12,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from ep_jax import constraints
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Iterative, Move, Record
+from ep_jax.families import Site
 from ep_jax.fields import Rule, field
 from ep_jax.inputs import Numbers
+from ep_jax.priors.base import Conditioned
 from ep_jax.schedules.visit import visit
 
 _NAMED_ORDERS = ("forward", "reverse", "random")
@@ -74,12 +76,16 @@ class Sequential(Iterative):
         elif self.order == "random" and state is not None:
             state, key = jax.random.split(state)
             order = jax.random.permutation(key, order)
-        return sequential_move(problem, iterate, order, self.block, self.step_size), state
+        return sequential_move(problem, iterate.at, order, self.block, self.step_size), state
 
 
 def sequential_move(
-    problem: Problem, iterate: Iterate, order: Int[Array, " n"], block: int, step_size: ArrayLike
+    problem: Problem,
+    at: tuple[Site, Conditioned, Any],
+    order: Int[Array, " n"],
+    block: int,
+    step_size: ArrayLike,
 ) -> Move:
-    tracker = problem.structure.tracker((iterate.sites, iterate.conditioned, iterate.factorization))
-    visited = visit(problem.likelihood, tracker, iterate.sites, order, block, step_size)
+    """A sweep from `at`, which is `(sites, conditioned, factorization)`."""
+    visited = visit(problem.likelihood, problem.structure.tracker(at), at[0], order, block, step_size)
     return Move(visited.sites, jnp.asarray(step_size), visited.shortened.sum(dtype=jnp.int32))
