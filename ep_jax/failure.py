@@ -12,8 +12,8 @@ _ENABLE_X64 = 'enable 64-bit with jax.config.update("jax_enable_x64", True) and 
 _EXPLANATIONS = {
     Code.NOT_CONVERGED: (
         "the moments still differ by {gap:.2g} after {sweeps} sweeps, most at {site}",
-        "raise max_sweeps, use the default schedule or ep.schedules.DoubleLoop(), or take a smaller "
-        "step_size or power",
+        "raise max_sweeps, use the default schedule or ep.schedules.DoubleLoop(), or take a "
+        "smaller step_size or power",
     ),
     Code.IMPROPER: (
         "the updates make q or the cavity of {site} improper",

@@ -93,7 +93,9 @@ class Auto(Iterative):
 
         def sequential() -> Move:
             order = jnp.arange(problem.likelihood.size)
-            return sequential_move(problem, iterate.at, order, 1, jnp.full_like(gap, _CAUTIOUS_STEP))
+            return sequential_move(
+                problem, iterate.at, order, 1, jnp.full_like(gap, _CAUTIOUS_STEP)
+            )
 
         descent, restart = state.descent, astray
         if descent is not None:

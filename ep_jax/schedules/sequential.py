@@ -87,5 +87,7 @@ def sequential_move(
     step_size: ArrayLike,
 ) -> Move:
     """A sweep from `at`, which is `(sites, conditioned, factorization)`."""
-    visited = visit(problem.likelihood, problem.structure.tracker(at), at[0], order, block, step_size)
+    visited = visit(
+        problem.likelihood, problem.structure.tracker(at), at[0], order, block, step_size
+    )
     return Move(visited.sites, jnp.asarray(step_size), visited.shortened.sum(dtype=jnp.int32))
