@@ -26,7 +26,19 @@ MAX_SWEEPS = 1000
 
 def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Factor, ...]]:
     """The prior and the factors in the prior's dtype. Every factor gets a mask, as an array."""
-    factors = as_tuple(with_masks(factor))
+    prior, factors = _stated(prior, as_tuple(with_masks(factor)))
+    return cast((prior, _traced(factors, prior)), dtype_of(prior))
+
+
+def captured(prior: Prior | Distribution, factor: Factors) -> Factors:
+    """`factor` with users' functions as they stand now, which is how a posterior keeps it."""
+    factors = _traced(as_tuple(factor), _stated(prior, as_tuple(factor))[0])
+    return factors[0] if isinstance(factor, Factor) else factors
+
+
+def _stated(
+    prior: Prior | Distribution, factors: tuple[Factor, ...]
+) -> tuple[Prior, tuple[Factor, ...]]:
     on_numbers = isinstance(prior, MultivariateNormal) and factors[0].family is Normal
     if isinstance(prior, MultivariateNormal) and on_numbers and prior.mean.shape == (1,):
         # The data of a vector with one entry were taken for a column.
@@ -41,21 +53,19 @@ def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Fa
         prior = trees.build(Shared, variable=prior)
     elif not isinstance(prior, Prior):
         raise TypeError(f"prior must be a distribution or a prior such as ep.GP, but is {prior!r}")
-    return cast((prior, traced(factors, prior)), dtype_of(prior))
+    return prior, factors
 
 
-def traced(factor: Factors, prior: Prior) -> Any:
-    """`factor` with users' functions captured as they stand now."""
+def _traced(factors: tuple[Factor, ...], prior: Prior) -> tuple[Factor, ...]:
     example = np.zeros(prior.event_shape, dtype_of(prior))
-    parts = tuple(part.traced(example) for part in as_tuple(factor))
-    return parts[0] if isinstance(factor, Factor) else parts
+    return tuple(factor.traced(example) for factor in factors)
 
 
 def _as_vectors(factor: Factor) -> Factor:
     if isinstance(factor, Grouped | MonteCarlo):
         return trees.replace(factor, factor=_as_vectors(factor.factor))
     free = [name for name in factor.per_site() if factor.declared()[name].rank is None]
-    return factor.updated(**{name: getattr(factor, name)[:, None] for name in free})
+    return factor.updated(**{name: factor.arrays()[name][:, None] for name in free})
 
 
 def with_masks(factor: Factors) -> Factors:

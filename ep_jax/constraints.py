@@ -1,6 +1,7 @@
 """The sets that a field's values may lie in, each with a map from the real line onto it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ class Constraint:
         example: a member, which stands in for data that is switched off.
         constrain: the map from the real line onto the set, which `fit` optimises through.
         unconstrain: its inverse, infinite on the boundary.
+        ends: the arguments of `between`, if that made it.
     """
 
     description: str
@@ -31,6 +33,14 @@ class Constraint:
     example: float
     constrain: Callable[[Array], Array] = _same
     unconstrain: Callable[[Array], Array] = _same
+    ends: tuple[float, float] | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Lambdas cannot be pickled, so this module's constraints are pickled by name.
+        names = [name for name, value in globals().items() if value is self]
+        if self.ends is not None:
+            return between, self.ends
+        return names[0] if names else super().__reduce_ex__(protocol)
 
 
 real = Constraint("finite", lambda x: abs(x) < math.inf, 0.0)
@@ -74,6 +84,7 @@ rising = Constraint(
 """A vector whose entries rise."""
 
 
+@functools.cache
 def between(lower: float, upper: float) -> Constraint:
     """The closed interval. `fit` holds a value that starts on either end."""
     width = upper - lower
@@ -83,4 +94,5 @@ def between(lower: float, upper: float) -> Constraint:
         lower + width / 2,
         lambda free: lower + width * jax.nn.sigmoid(free),
         lambda x: jax.scipy.special.logit((x - lower) / width),
+        (lower, upper),
     )

@@ -32,8 +32,9 @@ _EXPLANATIONS = {
         "does not cancel; with MonteCarlo, raise samples",
     ),
     Code.IMPOSSIBLE: (
-        "the data of {site} are impossible: the factor is zero wherever the cavity has mass",
-        "check that row's data, or switch it off with mask=",
+        "the data of {site} are impossible: the factor was zero wherever it was tried on the cavity",
+        "check that row's data; if your own log density has a very narrow support, say where with "
+        "landmarks=",
     ),
     Code.UNRESOLVED: (
         "{dtype} cannot resolve the posterior at {site}: it is too narrow beside the prior's "

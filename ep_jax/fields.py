@@ -124,7 +124,7 @@ class Declared(eqx.Module):
         return {}
 
     def shape_error(self, name: str, wanted: str) -> ValueError:
-        shape = np.shape(getattr(self, name))
+        shape = np.shape(self.arrays()[name])
         return ValueError(f"{type(self).__name__}: {name} must be {wanted}, but has shape {shape}")
 
     def relations(self) -> Iterable[Rule]:
@@ -141,7 +141,7 @@ class Declared(eqx.Module):
 def _raise_if_broken(module: Declared) -> None:
     host = module.updated(**{name: concrete(v) for name, v in module.arrays().items()})
     for rule in host.rules():
-        _enforce(rule, getattr(host, rule.name), f"{type(module).__name__}: ")
+        _enforce(rule, host.arrays().get(rule.name), f"{type(module).__name__}: ")
 
 
 def _enforce(rule: Rule, value: Any, prefix: str = "") -> None:

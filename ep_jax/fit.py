@@ -64,11 +64,10 @@ def fit(
     if not isinstance(optimizer, optax.GradientTransformation | None):
         raise TypeError(f"optimizer must be one such as optax.adam(0.1), but is {optimizer!r}")
     max_steps = arguments.count(max_steps, "max_steps")
-    stated = arguments.model(prior, factor)[0]
-    dtype = dtype_of(stated)
+    factor = arguments.captured(prior, factor)
+    dtype = dtype_of(arguments.model(prior, factor)[0])
     options = arguments.options(dtype, schedule, power, init, tol, max_sweeps, progress, key)
-    given = prior, factor
-    model = cast((prior, arguments.traced(arguments.with_masks(factor), stated)), dtype)
+    given, model = (prior, factor), cast((prior, arguments.with_masks(factor)), dtype)
 
     learned = tuple(parameters.learned(model, fixed).items())
     penalty = None if log_prior is None else Snapshot(log_prior, *model)

@@ -53,6 +53,7 @@ def infer(
     >>> print(post.status, f"{post.variance:.4f}")
     converged 0.6923
     """
+    factor = arguments.captured(prior, factor)
     model = arguments.model(prior, factor)
     options = arguments.options(
         dtype_of(model[0]), schedule, power, init, tol, max_sweeps, progress, key

@@ -1,13 +1,15 @@
 """A user's function as a pytree, so that compiled code never answers for its earlier self."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import eval_jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from ep_jax.fields import field
 
@@ -17,9 +19,18 @@ class _Program:
     """Equal for equal traces of one function, which can then share a compilation."""
 
     identity: int
-    text: str
+    text: tuple[str | bytes, ...]
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     function: Callable[..., Any] = dataclasses.field(compare=False)
+
+
+def _inner_constants(jaxpr: Jaxpr) -> Iterator[bytes]:
+    """The arrays that jitted helpers close over, which the text of a trace does not show."""
+    for value in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
+        if isinstance(value, ClosedJaxpr):
+            yield from (np.asarray(constant).tobytes() for constant in value.consts)
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            yield from _inner_constants(getattr(value, "jaxpr", value))
 
 
 class Snapshot(eqx.Module):
@@ -43,7 +54,9 @@ class Snapshot(eqx.Module):
         self.constants = [jnp.array(constant) for constant in traced.consts]
         # A lambda that is made anew in each call keeps its code.
         identity = id(getattr(function, "__code__", function))
-        self.program = _Program(identity, str(traced.jaxpr), traced.jaxpr, function)
+        self.program = _Program(
+            identity, (str(traced.jaxpr), *_inner_constants(traced.jaxpr)), traced.jaxpr, function
+        )
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         jaxpr = self.program.jaxpr

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiling import quickly_compiled
 from likelihoods import CASES, VECTOR_CASES, moments_of
 from numpy.testing import assert_allclose
 from oracles import rbf
@@ -63,13 +64,6 @@ PRIORS = {
         ),
     ),
 }
-
-
-def quickly_compiled(fn):
-    options = {"xla_backend_optimization_level": 0}
-    if jax.__version_info__[:2] == (0, 10):
-        options["xla_cpu_use_fusion_emitters"] = False
-    return jax.jit(fn, compiler_options=options)
 
 
 def tilt(case, row, mean, covariance, power):

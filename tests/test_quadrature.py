@@ -1,10 +1,13 @@
 """A user's own log density, on shapes that defeat a fixed rule."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from compiling import quickly_compiled
 from likelihoods import grid
 from numpy.testing import assert_allclose
 from oracles import differences, rbf, regression
@@ -113,7 +116,31 @@ def test_derivatives_include_the_moves_of_kinks_and_jumps():
         return jnp.stack([found.log_normalizer, found.mean, found.variance], axis=1)
 
     exact = differences(lambda x: [on_a_fine_grid(kind, *x) for kind in kinds], x, 1e-5)
-    assert_allclose(jax.jit(jax.jacrev(ours))(x), exact, rtol=1e-5, atol=1e-5)
+    assert_allclose(quickly_compiled(jax.jacrev(ours))(x), exact, rtol=1e-5, atol=1e-5)
+
+
+def laplace_or_box(f, y, s, box):
+    return jnp.where(
+        box, jnp.where(abs(y - f) < s * s, 0, -jnp.inf), -abs(y - f) / s - jnp.log(2 * s)
+    )
+
+
+def test_second_derivatives_include_them_too():
+    def moments(x, *factors):
+        found = [ep.tilt(factor, ep.Normal(x[2], variance=x[3])) for factor in factors]
+        return jnp.column_stack([jnp.stack([t.log_normalizer, t.mean, t.variance]) for t in found])
+
+    def ours(x):
+        return moments(x, LogDensity(laplace_or_box, jnp.full(2, x[0]), s=x[1], box=[0, 1]))
+
+    def closed(x):
+        y, s = x[:2]
+        return moments(x, ep.factors.Laplace(y, scale=s), ep.factors.Interval(y - s * s, y + s * s))
+
+    x = np.array([0.3, 0.7, -0.2, 1.5])
+    assert_allclose(
+        *(quickly_compiled(jax.hessian(fn))(x) for fn in (ours, closed)), rtol=1e-4, atol=1e-4
+    )
 
 
 BROKEN = [
@@ -155,6 +182,43 @@ def test_a_function_is_read_anew_in_each_call(compilations):
     noise += 1
     run()
     assert not compilations
+
+
+def test_functions_that_look_alike_are_told_apart_and_kept():
+    def make(offset):
+        inner = jax.jit(lambda f, y: -((y - f - offset.sum()) ** 2) / 2)
+        return LogDensity(lambda f, y, size: size * inner(f, y), [1.0], size=1, log_concave=True)
+
+    prior = ep.Normal(0.0, variance=1.0)
+    assert_allclose([ep.tilt(make(jnp.full(2, k)), prior).mean[0] for k in (0.0, 1.0)], [0.5, -0.5])
+
+    shift = np.zeros(1)
+    post = ep.infer(
+        prior,
+        LogDensity(lambda f, y: -((y - f - shift) ** 2) / 2, [1.0]),
+        schedule=ep.schedules.ADF(),
+    )
+    shift += 5
+    assert_allclose(post.loo(), post.log_evidence)
+
+
+def test_landmarks_lead_to_a_narrow_support():
+    def rounded(f, y, scale):
+        return jnp.where(abs(y - jnp.exp(scale.sum() * f)) < 0.5, 0, -jnp.inf)
+
+    y, cavity = np.array([5000.0, 300.0]), ep.Normal(2.0, variance=4.0)
+    found = ep.tilt(
+        LogDensity(rounded, y, scale=[1, 1], shared="scale", landmarks=np.log(y) / 2), cavity
+    )
+    exact = np.diff(stats.norm.cdf(np.log([y - 0.5, y + 0.5]) / 2, 2, 2), axis=0)[0]
+    assert_allclose(np.exp(found.log_normalizer), exact, rtol=1e-6)
+
+
+def test_a_log_density_can_be_pickled():
+    factor = LogDensity(
+        laplace_or_box, [1.0], s=1, box=0, constraints={"s": ep.constraints.between(0, 2)}
+    )
+    assert jax.tree.structure(pickle.loads(pickle.dumps(factor))) == jax.tree.structure(factor)
 
 
 def test_fit_learns_shared_parameters_within_their_constraints():

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeAlias
 
 import equinox as eqx
@@ -147,6 +147,12 @@ class Factor(Declared):
         new.batch_shape_with(latent)
         return [getattr(cast(new, dtype_of(latent)), name) for name in names]
 
+    def parameters_for(self, latent: Distribution, data: Iterable[str], **per_row: Numbers) -> Self:
+        """The factor for new rows, with no mask or weight. The caller replaces the `data`."""
+        names = [name for name in self.arrays() if name not in (*data, "mask", "weight")]
+        given = dict(zip(names, self.for_new_rows(latent, names, **per_row), strict=True))
+        return self.updated(mask=None, weight=None, **given)
+
     def per_site(self) -> dict[str, Any]:
         """The fields that have one value a site."""
         ranks = self.declared()
@@ -283,4 +289,6 @@ def score(tilted: Tilted) -> Float[Array, "*batch"]:
 
 @compiled
 def _log_predictive(factor: Factor, latent: Distribution) -> Float[Array, "*batch"]:
-    return trees.nan_unless(is_valid(factor), score(tilt_sites(factor.cleaned(), latent, 1.0)))
+    return trees.nan_unless(
+        is_valid(factor), score(tilt_sites(factor.updated(weight=None).cleaned(), latent, 1.0))
+    )

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,9 +39,7 @@ class Binary(Factor):
         yield Rule("y", "0/1 or -1/+1 and not a mix of -1 and 0", ~rarer)
 
     def predictive(self, latent: Normal, **per_row: Numbers) -> Bernoulli:
-        names = [name for name in self.arrays() if name not in ("y", "mask", "weight")]
-        given = dict(zip(names, self.for_new_rows(latent, names, **per_row), strict=True))
-        positive = self.updated(y=np.ones(()), mask=None, weight=None, **given)
+        positive = self.parameters_for(latent, ["y"], **per_row).updated(y=np.ones(()))
         return Bernoulli(jnp.exp(positive.log_predictive(latent)))
 
 

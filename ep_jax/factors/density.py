@@ -42,10 +42,11 @@ class Density(Factor):
     def landmarks(self) -> Float[Array, " k"]:
         """Where one site's factor may have a narrow peak, a kink or a jump, the likeliest first.
 
-        By default they are the numbers in the site's fields, and zero.
+        By default they are the numbers in the site's fields, the log of the first, and zero.
         """
         own = [x for name, x in self.arrays().items() if name not in ("mask", "weight")]
-        return jnp.concatenate([jnp.ravel(x) for x in own if jnp.size(x) <= 2] + [jnp.zeros(1)])
+        marks = jnp.concatenate([jnp.ravel(x) for x in own if jnp.size(x) <= 2] + [jnp.zeros(1)])
+        return jnp.append(marks, jnp.log(jnp.where(marks[0] > 0, marks[0], 1)))
 
     def smoothness(self) -> Float[Array, ""] | float | None:
         """A promise that saves nodes: the factor's Fourier transform falls as `exp(−this · ω)`."""

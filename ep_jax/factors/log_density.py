@@ -1,9 +1,10 @@
 """A likelihood that the user gives as a function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -24,9 +25,12 @@ class LogDensity(Density):
     Args:
         y: one number or array a site.
         constraints: for any parameters, by name, the one of `ep.constraints` that `fit` keeps to.
+        shared: names of parameters that all sites share, whatever their length.
+        landmarks: values of `f`, one or a row of them a site, where the factor has a spike or a
+            narrow support that is not at `y`, `log y`, a parameter or zero.
         log_concave: a promise about `fn` in `f`. It saves most of the nodes, and compile time.
         **parameters: one whose first axis has as many entries as `y` is one a site. `fit` learns
-            the others. Each is an attribute of the factor.
+            the others. They are in `factor.parameters`, and attributes too.
 
     >>> def cauchy(f, y, scale):
     ...     return jax.scipy.stats.cauchy.logpdf(y, f, scale)
@@ -37,6 +41,7 @@ class LogDensity(Density):
 
     fn: Any = eqx.field(kw_only=True)
     y: Float[Array, "*n"] = field("data", constraint=not_nan, rank=None)
+    marks: Float[Array, "*n"] | None = field("data", rank=None, default=None, kw_only=True)
     parameters: dict[str, Any] = eqx.field(kw_only=True)
     kinds: tuple[tuple[str, Declaration], ...] = eqx.field(static=True, kw_only=True, repr=False)
     concave: bool = eqx.field(static=True, kw_only=True, repr=False)
@@ -49,6 +54,8 @@ class LogDensity(Density):
         mask: Numbers = None,
         weight: Numbers = None,
         constraints: Mapping[str, Constraint] | None = None,
+        shared: str | Sequence[str] = (),
+        landmarks: Numbers = None,
         log_concave: bool = False,
         **parameters: Numbers,
     ) -> None:
@@ -61,17 +68,23 @@ class LogDensity(Density):
             if name not in parameters or not isinstance(constraint, Constraint):
                 raise ValueError(f"LogDensity: constraints[{name!r}] is no parameter's constraint")
 
+        shared = {shared} if isinstance(shared, str) else set(shared)
+        for name in shared - parameters.keys():
+            raise ValueError(f"LogDensity: shared names {name!r}, which is no parameter")
+        if "marks" in parameters:
+            raise ValueError("LogDensity: a parameter cannot be named marks")
+
         def declare(name: str, shape: tuple[int, ...]) -> Declaration:
-            if not shape or shape[:1] != np.shape(y)[:1]:
+            if not shape or name in shared or shape[:1] != np.shape(y)[:1]:
                 return Declaration("parameter", constraints.get(name, real), len(shape))
             rank = 0 if name == "y" and shape[1:] == (1,) else len(shape) - 1
             return Declaration("data", constraints.get(name, not_nan), rank)
 
         shapes = {name: np.shape(value) for name, value in ({"y": y} | parameters).items()}
         self.kinds = tuple((name, declare(name, shape)) for name, shape in shapes.items())
-        self.fn = fn if isinstance(fn, eqx.Module) else _Function(fn)
+        self.fn = fn if isinstance(fn, eqx.Module | jax.tree_util.Partial) else _Function(fn)
         self.y, self.parameters, self.concave = y, parameters, bool(log_concave)
-        self.mask, self.weight = mask, weight
+        self.marks, self.mask, self.weight = landmarks, mask, weight
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -87,11 +100,21 @@ class LogDensity(Density):
         own = declarations(LogDensity) | dict(self.kinds)
         return own | {"y": own["y"]._replace(kind="data")}
 
+    def arrays(self) -> dict[str, Any]:
+        # A parameter may have the name of another attribute, such as `size`.
+        own = {"y": self.y, "mask": self.mask, "weight": self.weight}
+        own |= self.parameters | {"marks": self.marks}
+        return {name: value for name, value in own.items() if value is not None}
+
     def stored(self, changes: dict[str, Any]) -> dict[str, Any]:
         parameters = {name: changes.get(name, value) for name, value in self.parameters.items()}
         return {n: v for n, v in changes.items() if n not in parameters} | {
             "parameters": parameters
         }
+
+    def landmarks(self) -> Float[Array, " k"]:
+        usual = Density.landmarks(self.updated(marks=None))
+        return usual if self.marks is None else jnp.append(self.marks, usual)
 
     def traced(self, example: Float[np.ndarray, "*event"]) -> Self:
         if not isinstance(self.fn, _Function):

@@ -77,6 +77,9 @@ class MonteCarlo(Factor):
     def declared(self) -> dict[str, Declaration]:
         return self.factor.declared()
 
+    def arrays(self) -> dict[str, Any]:
+        return self.factor.arrays()
+
     def stored(self, changes: dict[str, Any]) -> dict[str, Any]:
         return _holding(self.factor.updated(**changes))
 

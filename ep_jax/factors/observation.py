@@ -66,9 +66,7 @@ class Observation(Density):
 
     def predictive(self, latent: Normal, **per_row: Numbers) -> "Compound":
         data = self.data(jnp.ones((), dtype_of(latent)))
-        names = [name for name in self.arrays() if name not in (*data, "mask", "weight")]
-        given = dict(zip(names, self.for_new_rows(latent, names, **per_row), strict=True))
-        model = self.updated(mask=None, weight=None, **data, **given), latent
+        model = self.parameters_for(latent, data, **per_row).updated(**data), latent
         leaves, structure = jax.tree.flatten(cast(model, dtype_of(latent)))
         return Compound(*jax.tree.unflatten(structure, jnp.broadcast_arrays(*leaves)))
 
@@ -192,7 +190,12 @@ def _quantile(new: Compound, level: Array) -> Array:
             lambda state: trees.select(state[2], halve(state), state),
             start,
         )
-        return outcome(lower + width)
+        # Where the search ran out of room, the end of it is no answer.
+        inside = (lower > -_REACH) & (lower + width < _REACH - 1)
+        return trees.nan_unless(
+            inside | (outcome(lower) == outcome(lower + width)) | new.factor.discrete,
+            outcome(lower + width),
+        )
 
     if new.factor.discrete:
         found = search(lambda y: lax.stop_gradient(excess(y)), level)

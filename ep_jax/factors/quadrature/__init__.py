@@ -13,10 +13,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ep_jax import trees
+from ep_jax.factors.quadrature.breaks import with_moving_breaks
 from ep_jax.factors.quadrature.chunks import in_blocks, where_pending
 from ep_jax.factors.quadrature.integrand import Integral, Integrand, accuracy
 from ep_jax.factors.quadrature.jacobian import by_site_jacobians
-from ep_jax.factors.quadrature.jumps import with_moving_jumps
 from ep_jax.factors.quadrature.panels import panels
 from ep_jax.factors.quadrature.trapezoid import ladder_for, may_do, trapezoid
 from ep_jax.factors.quadrature.window import Window, find_window
@@ -70,7 +70,7 @@ def _integrate_block(describe: Callable[[Any, Any], Integrand], shared: Any, row
     def slow(own: tuple[Any, Array], needed: Array) -> Array:
         found, places = panels(describe(shared, own[0]), own[1], needed)
         if example.smoothness is None:
-            found = with_moving_jumps(describe, (shared, own[0]), found, places)
+            found = with_moving_breaks((shared, own[0]), found, places, describe=describe)
         return _pack(found)
 
     width = len(Integral._fields) - 1 + example.statistics_size

@@ -21,7 +21,7 @@ from ep_jax.linalg import matmul
 _WORST, _PIECES = 2, 4
 _NEW = _WORST * _PIECES
 _ROUNDS = 48
-_JUMPS = 8
+_BREAKS = 8
 # A peak that lies between nodes may be this many nats higher than anything suggests.
 _SURPRISE = 25.0
 # Within this many standard deviations of the cavity's mean, the factor must be defined.
@@ -112,8 +112,9 @@ def panels(
         lambda state: (state.rounds < _ROUNDS) & eqxi.unvmap_any(state.running), advance, start
     )
     found, own = last.integral, _Panel._make(lax.stop_gradient(last.table[:_FIELDS]))
-    heights = jnp.where(last.live, own.error - jnp.log(own.upper - own.lower), -jnp.inf)
-    roughest = lax.top_k(jnp.fmax(heights, -1e30).astype(jnp.float32), _JUMPS)[1]
+    errors = jnp.fmax(own.error, own.slope_error + jnp.log(lax.stop_gradient(found.variance)) / 2)
+    heights = jnp.where(last.live, errors - jnp.log(own.upper - own.lower), -jnp.inf)
+    roughest = lax.top_k(jnp.fmax(heights, -1e30).astype(jnp.float32), _BREAKS)[1]
 
     places = origin + jnp.stack([own.lower, own.upper])[:, roughest]
 
