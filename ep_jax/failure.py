@@ -32,7 +32,7 @@ _EXPLANATIONS = {
         "does not cancel; with MonteCarlo, raise samples",
     ),
     Code.IMPOSSIBLE: (
-        "the data of {site} are impossible: the factor was zero wherever it was tried on the cavity",
+        "the data of {site} are impossible: the factor is zero at every node on the cavity",
         "check that row's data; if your own log density has a very narrow support, say where with "
         "landmarks=",
     ),
