@@ -1,10 +1,19 @@
-"""Names for the examples in docstrings and docs, which run in JAX's default float32."""
+"""Settings for all tests, and names for the examples, which run in JAX's default float32."""
+
+import os
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import ep_jax as ep
+
+# The tests are many programs on small data, which compile three times as fast without LLVM's
+# optimisations. Set XLA_FLAGS, even to nothing, to test with them.
+_FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__[:2] == (0, 10):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
 
 
 @pytest.fixture(autouse=True)

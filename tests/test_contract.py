@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import quickly_compiled
 from likelihoods import CASES, VECTOR_CASES, moments_of
 from numpy.testing import assert_allclose
 from oracles import rbf
@@ -120,7 +119,7 @@ def test_every_factor_reaches_its_fixed_point(prior, schedule):
     cases, make = PRIORS[prior]
     model, K = make(len(cases) * len(ROWS))
     factors = tuple(case.make(ROWS, mask=ON) for case in cases.values())
-    post = quickly_compiled(lambda *model: ep.infer(*model, schedule=SCHEDULES[schedule]()))(
+    post = jax.jit(lambda *model: ep.infer(*model, schedule=SCHEDULES[schedule]()))(
         model, factors
     )
     post.check()
@@ -131,7 +130,7 @@ def test_every_factor_takes_a_power_and_weights():
     model, K = PRIORS["dense"][1](len(CASES) * len(ROWS))
     weights = (0.4, 7.0, 2.5)
     factors = tuple(case.make(ROWS, mask=ON, weight=weights) for case in CASES.values())
-    run = quickly_compiled(lambda *model: ep.infer(*model, power=0.6, schedule=Parallel(0.5)))
+    run = jax.jit(lambda *model: ep.infer(*model, power=0.6, schedule=Parallel(0.5)))
     check(run(model, factors), K, CASES, 0.6, weights)
 
 
@@ -151,7 +150,7 @@ def test_every_factor_has_its_derivatives_in_float32(name, float32):
         value, pull = jax.vjp(moments, x, factor)
         return value, pull(jnp.outer(ON, jnp.array([1.0, 2.0, 3.0])))
 
-    value, (by_x, by_factor) = quickly_compiled(slopes)(x, case.make(ROWS, mask=ON))
+    value, (by_x, by_factor) = jax.jit(slopes)(x, case.make(ROWS, mask=ON))
     assert_allclose(value[ON], exact(x)[ON], rtol=1e-4, atol=1e-5)
     changes = [
         (exact(x + h) - exact(x - h)).sum(axis=0) @ [1, 2, 3] / 2e-4 for h in 1e-4 * np.eye(3)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from compiling import quickly_compiled
 from likelihoods import grid
 from numpy.testing import assert_allclose
 from oracles import differences, rbf, regression
@@ -116,7 +115,7 @@ def test_derivatives_include_the_moves_of_kinks_and_jumps():
         return jnp.stack([found.log_normalizer, found.mean, found.variance], axis=1)
 
     exact = differences(lambda x: [on_a_fine_grid(kind, *x) for kind in kinds], x, 1e-5)
-    assert_allclose(quickly_compiled(jax.jacrev(ours))(x), exact, rtol=1e-5, atol=1e-5)
+    assert_allclose(jax.jit(jax.jacrev(ours))(x), exact, rtol=1e-5, atol=1e-5)
 
 
 def laplace_or_box(f, y, s, box):
@@ -139,7 +138,7 @@ def test_second_derivatives_include_them_too():
 
     x = np.array([0.3, 0.7, -0.2, 1.5])
     assert_allclose(
-        *(quickly_compiled(jax.hessian(fn))(x) for fn in (ours, closed)), rtol=1e-4, atol=1e-4
+        *(jax.jit(jax.hessian(fn))(x) for fn in (ours, closed)), rtol=1e-4, atol=1e-4
     )
 
 
