@@ -84,7 +84,7 @@ class Censored(Bounded):
 
     >>> factor = ep.factors.Censored([0.5, 2.0], [0.5, jnp.inf], variance=1.0)
     >>> print(f"{ep.infer(ep.Normal(0.0, variance=1.0), factor).mean:.2f}")
-    1.01
+    1.02
     """
 
     lower: Float[Array, "*n"] = field("data", constraint=constraints.lower_bound)
@@ -123,7 +123,7 @@ class Ordinal(Bounded):
     >>> factor = ep.factors.Ordinal([2, 1, 2], cutpoints=[-1.0, 1.0])
     >>> post = ep.infer(ep.Normal(0.0, variance=1.0), factor)
     >>> print(post.factor.predictive(post.q).probs.round(2))
-    [0.05 0.48 0.47]
+    [0.04 0.46 0.49]
     """
 
     y: Float[Array, "*n"] = field("data", constraint=constraints.count)

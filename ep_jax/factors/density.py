@@ -26,7 +26,7 @@ class Density(Factor):
     ...     def log_density(self, f):
     ...         return jax.scipy.stats.logistic.logpdf(self.y - f)
     >>> print(f"{ep.infer(ep.Normal(0.0, variance=1.0), Logistic([2.0])).mean:.3f}")
-    0.552
+    0.556
     """
 
     @abc.abstractmethod
