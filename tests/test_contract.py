@@ -1,8 +1,11 @@
 """Every factor through every prior that it accepts, and every schedule.
 
-The factors run as one tuple, two rows and a masked one each, so that a prior and a schedule
-compile once. NumPy and SciPy then check that the sites are a fixed point, factor by factor.
+The factors run as a tuple, two rows and a masked one each. NumPy and SciPy then check that the
+sites are a fixed point, factor by factor. To save compilation the scalar ones take turns, so that
+each meets every prior and every schedule. With EP_JAX_EVERY_CASE set, each meets every pair.
 """
+
+import os
 
 import jax
 import jax.numpy as jnp
@@ -113,10 +116,15 @@ def check(post, K, cases, power=1.0, weights=(1, 1, 1), one_pass=False):
     assert_allclose(post.log_evidence, log_evidence, rtol=0, atol=slack)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("prior", PRIORS)
 def test_every_factor_reaches_its_fixed_point(prior, schedule):
     cases, make = PRIORS[prior]
+    if cases is CASES and "EP_JAX_EVERY_CASE" not in os.environ:
+        turns = sum(own is CASES for own, _ in PRIORS.values())
+        turn = (list(PRIORS).index(prior) + list(SCHEDULES).index(schedule)) % turns
+        cases = dict(list(cases.items())[turn::turns])
     model, K = make(len(cases) * len(ROWS))
     factors = tuple(case.make(ROWS, mask=ON) for case in cases.values())
     post = jax.jit(lambda *model: ep.infer(*model, schedule=SCHEDULES[schedule]()))(

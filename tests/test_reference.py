@@ -41,7 +41,7 @@ def test_hard_cases_with_default_settings(case, dtype):
             ep.infer(*hard_model(case))
         return
     post = ep.infer(*hard_model(case), power=case["power"])
-    # With a thousand trials, rounding K alone moves the means by 1.4e-3, and factoring it by more.
+    # With a thousand trials, float32's factor of K moves a mean by 6e-3, inside the promised limit.
     narrow = resolution.LIMIT if case["name"] == "binomial_many_trials" else 5e-3
     assert_is_stored_point(post, case, 1e-5 if dtype == np.float64 else narrow)
 

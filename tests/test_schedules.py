@@ -199,3 +199,15 @@ def test_the_floor_on_eigenvalues_has_derivatives_where_they_coincide():
 def test_a_bad_floor_is_refused(floor):
     with pytest.raises(ValueError, match="min_precision"):
         Parallel(min_precision=floor)
+
+
+def test_the_double_loop_gets_past_the_wall_of_a_hard_constraint():
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.uniform(size=30))
+    y = np.tanh(8 * (x - 0.5)) + 0.2 * rng.normal(size=30)
+    observe = ep.Derivatives([None] * 30 + [0] * 20)
+    prior = ep.GP(ep.kernels.RBF(0.1), np.r_[x, np.linspace(0, 1, 20)], observe=observe)
+    factors = ep.factors.Gaussian(y, variance=0.04), ep.factors.Interval(np.zeros(20), np.inf)
+    post = ep.infer(prior, factors, schedule=ep.schedules.DoubleLoop())
+    assert (np.diff(post.history.energy) <= 0).all()
+    assert_allclose(post.log_evidence, ep.infer(prior, factors).log_evidence, atol=1e-8)

@@ -62,6 +62,7 @@ def iterate_to_fixed_point(
     valid: Bool[Array, ""],
     tol: Float[Array, ""] | None,
     max_sweeps: int,
+    budget: Int[Array, ""] | None,
     show_progress: bool,
     key: PRNGKeyArray | None,
 ) -> Run:
@@ -111,6 +112,7 @@ def iterate_to_fixed_point(
         strikes = jnp.where((share == 0) | (error > resolution.LIMIT), state.strikes + 1, 0)
         running = state.running & attempt.usable & ~converged
         running &= (strikes < _PATIENCE) & (sweeps < max_sweeps) & ~move.last
+        running &= budget is None or sweeps < budget
         shortened = move.shortened + attempt.tries - 1
         log_evidence = problem.log_evidence(iterate)
         energy = jnp.where(jnp.isnan(move.energy), -log_evidence, move.energy)

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     max_sweeps: int
     progress: bool
     key: PRNGKeyArray | None
+    budget: Int[Array, ""] | None = None
+    """A limit on the sweeps below `max_sweeps`, which need not be known when compiling."""
 
 
 class Result(NamedTuple):
@@ -75,6 +77,7 @@ def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
             valid=valid,
             tol=options.tol,
             max_sweeps=options.max_sweeps,
+            budget=options.budget,
             show_progress=options.progress,
             key=options.key,
         )

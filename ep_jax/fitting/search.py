@@ -16,12 +16,14 @@ from ep_jax.engine.solve import Result
 from ep_jax.families import Site
 from ep_jax.fitting.objective import Objective, Vector
 from ep_jax.fitting.rescaling import rescaled
+from ep_jax.schedules import Auto
 
 # Bytes in a float: the gradient at which the search ends.
 _FLAT = {4: 2e-3, 8: 5e-5}
 # A search that can get no further has converged if no more than this is left to gain, in nats,
 # from a unit change of any parameter.
 NEGLIGIBLE = 0.02
+_SPARE_SWEEPS = 6
 
 
 class Point(NamedTuple):
@@ -94,6 +96,8 @@ class _State(NamedTuple):
     idle: Int[Array, ""]
     barred: Bool[Array, ""]
     """Whether any trial was beyond what the float type resolves."""
+    budget: Int[Array, ""]
+    """The sweeps that the next trial may take."""
     running: Bool[Array, ""]
 
 
@@ -106,6 +110,8 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
     second_start = rescaled(objective, start)
     two_starts = (jnp.abs(second_start - start) > 0).any()
     zero, infinity = jnp.zeros((), jnp.int32), jnp.asarray(jnp.inf, start.dtype)
+    most, schedule = objective.options.max_sweeps, objective.options.schedule
+    patient = not isinstance(schedule, Auto) or objective.problem(start)[0].likelihood.log_concave
 
     def nowhere(x: Vector) -> Point:
         return Point(x, infinity, jnp.zeros_like(x))
@@ -113,7 +119,7 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
     def advance(state: _State) -> _State:
         last = state.found
         evaluate = jax.value_and_grad(objective, has_aux=True)
-        (value, result), gradient = evaluate(state.trial, state.sites)
+        (value, result), gradient = evaluate(state.trial, state.sites, state.budget)
         trial, failed = Point(state.trial, value, gradient), ~result.status.ok
         unresolved = result.status == "unresolved"
 
@@ -154,10 +160,13 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
             (result.moments.sites, decision.x, method_state),
         )
         mark = jnp.where(gained, point.value, state.mark)
-        return _State(found, *following, mark, idle, barred, running)
+        # A wild trial can take EP hundreds of sweeps, where a shorter step would take three.
+        budget = jnp.where(failed & ~first, 2 * state.budget, _SPARE_SWEEPS + 2 * result.sweeps)
+        budget = jnp.where(waiting | patient, most, jnp.minimum(budget, most))
+        return _State(found, *following, mark, idle, barred, budget, running)
 
     no = jnp.array(False)
     blank = trees.zeros_for(lambda: objective(start, sites)[1])
     found = Found(nowhere(start), blank, zero, zero, zero, no)
-    first = _State(found, sites, start, method.init(start), infinity, zero, no, ~no)
+    first = _State(found, sites, start, method.init(start), infinity, zero, no, zero + most, ~no)
     return lax.while_loop(lambda state: state.running, advance, first).found

@@ -25,6 +25,7 @@ class _State(NamedTuple):
     sketch: Surrogate | None
     descent: Descent
     begun: Bool[Array, ""] | bool
+    detoured: Bool[Array, ""] | bool = False
 
 
 class DoubleLoop(Iterative):
@@ -55,21 +56,35 @@ class DoubleLoop(Iterative):
     def step(
         self, problem: Problem, iterate: Iterate, last: Record, state: _State
     ) -> tuple[Move, _State]:
-        def sweep(carry: tuple[Descent, Array]) -> tuple[Descent, Array]:
-            descent, repeated = carry
-            target = _start(problem, descent, state.sketch, state.begun | repeated)
-            return descend(problem, descent, target), jnp.array(True)
+        start = trees.select(state.begun, state.descent, descent_from(*iterate.at))
+        # A hard constraint puts a wall round the energy, at which a descent can stall. It then
+        # looks for a lower point from there as it looked for its start, or else stays where it is.
+        detour = (start.share == 0) & ~start.point.lost & ~jnp.asarray(state.detoured)
 
-        # The first sweep finds a start. A hard constraint makes the
-        # energy infinite until every marginal fits inside it, so that sweep goes on until then.
-        new = descent_from(*iterate.at)
+        def sweep(carry: tuple[Descent, Array]) -> tuple[Descent, Array]:
+            before, repeated = carry
+            target = _start(problem, before, state.sketch, state.begun | repeated)
+            after = descend(problem, before, target)
+            higher = after.point.level.energy > start.point.level.energy
+            return trees.select(higher, _lost(after, before.idle + 1), after), jnp.array(True)
+
+        # The energy is infinite until every marginal fits inside the constraints, so the first
+        # sweep goes on until then.
         descent, _ = lax.while_loop(
             lambda carry: ~carry[1] | (carry[0].point.lost & ~carry[0].exhausted),
             sweep,
-            (trees.select(state.begun, state.descent, new), jnp.array(False)),
+            (trees.select(detour, _lost(start, 0 * start.idle), start), jnp.array(False)),
         )
+        in_vain = detour & descent.point.lost
+        descent = trees.select(in_vain, start, descent)
         move = descent.move(iterate)._replace(energy=descent.point.level.energy)
-        return move, _State(state.sketch, descent, begun=True)
+        return move, _State(state.sketch, descent, begun=True, detoured=in_vain)
+
+
+def _lost(descent: Descent, tries: Array) -> Descent:
+    """The same sites with their energy forgotten, after that many tries to find one."""
+    level = descent.point.level._replace(energy=jnp.full_like(descent.radius, jnp.inf))
+    return descent._replace(point=descent.point._replace(level=level), idle=tries)
 
 
 def _start(problem: Problem, descent: Descent, sketch: Surrogate | None, begun: Array) -> Site:
