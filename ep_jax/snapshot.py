@@ -29,8 +29,9 @@ def _inner_constants(jaxpr: Jaxpr) -> Iterator[bytes]:
     for value in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
         if isinstance(value, ClosedJaxpr):
             yield from (np.asarray(constant).tobytes() for constant in value.consts)
-        if isinstance(value, ClosedJaxpr | Jaxpr):
-            yield from _inner_constants(getattr(value, "jaxpr", value))
+            value = value.jaxpr
+        if isinstance(value, Jaxpr):
+            yield from _inner_constants(value)
 
 
 class Snapshot(eqx.Module):

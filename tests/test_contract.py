@@ -127,9 +127,7 @@ def test_every_factor_reaches_its_fixed_point(prior, schedule):
         cases = dict(list(cases.items())[turn::turns])
     model, K = make(len(cases) * len(ROWS))
     factors = tuple(case.make(ROWS, mask=ON) for case in cases.values())
-    post = jax.jit(lambda *model: ep.infer(*model, schedule=SCHEDULES[schedule]()))(
-        model, factors
-    )
+    post = jax.jit(lambda *model: ep.infer(*model, schedule=SCHEDULES[schedule]()))(model, factors)
     post.check()
     check(post, K, cases, one_pass=schedule == "one pass")
 

@@ -137,9 +137,7 @@ def test_second_derivatives_include_them_too():
         return moments(x, ep.factors.Laplace(y, scale=s), ep.factors.Interval(y - s * s, y + s * s))
 
     x = np.array([0.3, 0.7, -0.2, 1.5])
-    assert_allclose(
-        *(jax.jit(jax.hessian(fn))(x) for fn in (ours, closed)), rtol=1e-4, atol=1e-4
-    )
+    assert_allclose(*(jax.jit(jax.hessian(fn))(x) for fn in (ours, closed)), rtol=1e-4, atol=1e-4)
 
 
 BROKEN = [

@@ -232,13 +232,22 @@ def prepared(factor: Factor, latent: Distribution) -> tuple[Factor, Distribution
     return cast((factor.traced(example), latent), dtype)
 
 
-def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
-    """`factor.tilt` at every site, with every field filled in. The factor must be `cleaned`."""
-    if not isinstance(cavities, factor.family):
+def check_family(factor: Factor, latent: Distribution) -> None:
+    if not isinstance(latent, factor.family):
+        remedy = (
+            "wrap a log density of the vector in MonteCarlo"
+            if latent.event_shape
+            else "a GP needs outputs="
+        )
         raise ValueError(
             f"{type(factor).__name__} acts on a {factor.family.__name__}, "
-            f"but its sites see a {type(cavities).__name__}"
+            f"but its sites see a {type(latent).__name__}: {remedy}"
         )
+
+
+def tilt_sites(factor: Factor, cavities: Distribution, power: Power) -> Tilted:
+    """`factor.tilt` at every site, with every field filled in. The factor must be `cleaned`."""
+    check_family(factor, cavities)
     shape = np.broadcast_shapes(factor.batch_shape_with(cavities), np.shape(power))
     rank, count = len(shape), math.prod(shape)
 

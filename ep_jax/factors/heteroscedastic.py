@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ep_jax import trees
-from ep_jax.factors.base import Factor, Power, Tilted, is_one
+from ep_jax.factors.base import Factor, Power, Tilted, check_family, is_one, tilt_one
 from ep_jax.factors.observation import Compound, Observation
 from ep_jax.factors.quadrature import Integrand
 from ep_jax.factors.special import LOG_ROOT_2PI, log_cdf
@@ -45,10 +45,7 @@ class Heteroscedastic(Factor):
         return -((self.y - f[0]) ** 2 * jnp.exp(-f[1]) + f[1]) / 2 - LOG_ROOT_2PI
 
     def tilt(self, cavity: MultivariateNormal, power: Power) -> Tilted:
-        cavities, power = jax.tree.map(
-            lambda x: x if is_one(x) else jnp.asarray(x)[None], (cavity, power)
-        )
-        return jax.tree.map(lambda x: x[0], self.tilt_each(cavities, power))
+        return tilt_one(self, cavity, power)
 
     def tilt_each(self, cavities: MultivariateNormal, power: Power) -> Tilted:
         own, noise = _split(self.y, cavities)
@@ -77,9 +74,7 @@ class Heteroscedastic(Factor):
 
     def predictive(self, latent: MultivariateNormal, **per_row: Numbers) -> Compound:
         self.for_new_rows(latent, [], **per_row)
-        if not isinstance(latent, MultivariateNormal):
-            name = type(latent).__name__
-            raise ValueError(f"Heteroscedastic needs a MultivariateNormal, not a {name}")
+        check_family(self, latent)
         return Compound(*_split(0.0, cast(latent, dtype_of(latent)).broadcast(latent.batch_shape)))
 
 

@@ -68,8 +68,8 @@ class LogDensity(Density):
             if name not in parameters or not isinstance(constraint, Constraint):
                 raise ValueError(f"LogDensity: constraints[{name!r}] is no parameter's constraint")
 
-        shared = {shared} if isinstance(shared, str) else set(shared)
-        for name in shared - parameters.keys():
+        shared = [shared] if isinstance(shared, str) else shared
+        for name in set(shared) - parameters.keys():
             raise ValueError(f"LogDensity: shared names {name!r}, which is no parameter")
         if "marks" in parameters:
             raise ValueError("LogDensity: a parameter cannot be named marks")

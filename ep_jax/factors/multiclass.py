@@ -11,7 +11,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
-from ep_jax.factors.base import Factor, Power, Tilted, is_one, prepared, tilt_sites, trusted
+from ep_jax.factors.base import (
+    Factor,
+    Power,
+    Tilted,
+    check_family,
+    prepared,
+    tilt_one,
+    tilt_sites,
+    trusted,
+)
 from ep_jax.factors.density import Density
 from ep_jax.factors.nested import Nested
 from ep_jax.factors.predictive import Levels
@@ -56,9 +65,7 @@ class Multiclass(Factor):
         return MultivariateNormal
 
     def tilt(self, cavity: MultivariateNormal, power: Power) -> Tilted:
-        cavities = jax.tree.map(lambda x: x[None], cavity)
-        tilted = self.tilt_each(cavities, power if is_one(power) else jnp.reshape(power, 1))
-        return jax.tree.map(lambda x: x[0], tilted)
+        return tilt_one(self, cavity, power)
 
     def tilt_each(self, cavities: MultivariateNormal, power: Power) -> Tilted:
         D = self._differences(cavities.mean)
@@ -81,10 +88,7 @@ class Multiclass(Factor):
 
     def predictive(self, latent: MultivariateNormal, **per_row: Numbers) -> "Classes":
         self.for_new_rows(latent, [], **per_row)
-        if not isinstance(latent, MultivariateNormal):
-            raise ValueError(
-                f"Multiclass needs a MultivariateNormal, not a {type(latent).__name__}"
-            )
+        check_family(self, latent)
         return Classes(_probabilities(*prepared(Multiclass(0, classes=self.classes), latent)))
 
     def _differences(self, f: Float[Array, "... c"]) -> Float[Array, "... k c"]:
@@ -133,6 +137,10 @@ class Classes(eqx.Module):
     """
 
     mean: Float[Array, "*batch c"]
+
+    @property
+    def probs(self) -> Float[Array, "*batch c"]:
+        return self.mean
 
     @property
     def variance(self) -> Float[Array, "*batch c"]:

@@ -62,7 +62,9 @@ class Objective(eqx.Module):
     def first_sites(self) -> Site:
         return self.problem(self.start())[0].given_sites(self.options.init, "init")
 
-    def __call__(self, x: Vector, sites: Site, budget: Array | None = None) -> tuple[Float[Array, ""], Result]:
+    def __call__(
+        self, x: Vector, sites: Site, budget: Array | None = None
+    ) -> tuple[Float[Array, ""], Result]:
         """Run EP from `sites`. The value has its gradient, and is NaN if the run fails."""
         problem, valid = self.problem(x)
         options = self.options._replace(progress=False, budget=budget)

@@ -26,8 +26,13 @@ def rescaled(objective: Objective, x: Vector) -> Vector:
     learned = [given[place] for place, _ in objective.learned]
 
     def direction(name: str) -> Vector:
-        chosen = [n.name == name and n.declaration and n.declaration.constraint is positive for n in learned]
-        return objective.flat([jnp.full_like(n.value, bool(c)) for n, c in zip(learned, chosen, strict=True)])
+        chosen = [
+            n.name == name and n.declaration and n.declaration.constraint is positive
+            for n in learned
+        ]
+        return objective.flat(
+            [jnp.full_like(n.value, bool(c)) for n, c in zip(learned, chosen, strict=True)]
+        )
 
     if isinstance(objective.model[0], Predictive) and any(n.name == "lengthscale" for n in learned):
         x = _lengthened(objective, x, direction("lengthscale"))
@@ -59,7 +64,7 @@ def _lengthened(objective: Objective, x: Vector, direction: Vector) -> Vector:
 
 
 def _amplified(objective: Objective, x: Vector, direction: Vector) -> Vector:
-    """The common factor on the variances and squared scales that suits the rows best, each taken by itself."""
+    """The common factor on variances and squared scales that best suits each row by itself."""
 
     def score(shift: Array) -> Array:
         problem = objective.problem(x + shift * direction)[0]
