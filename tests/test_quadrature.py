@@ -98,9 +98,10 @@ def test_very_weak_sites_keep_their_digits(dtype):
 
 def test_many_sites_get_the_answers_that_each_gets_alone():
     rng = np.random.default_rng(0)
-    y, variance = rng.poisson(1, 20_001), 10 ** rng.uniform(-2, 8, 20_001)
+    count = 2**18 + 1
+    y, variance = rng.poisson(1, count), 10 ** rng.uniform(-2, np.where(np.arange(count) % 100, 0, 10))
     many = ep.tilt(ep.factors.Poisson(y), ep.Normal(0.0, variance=variance))
-    for i in [*range(0, 20_001, 400), 20_000]:
+    for i in [*range(0, count, 5000), count - 1]:
         one = ep.tilt(ep.factors.Poisson(float(y[i])), ep.Normal(0.0, variance=float(variance[i])))
         assert_allclose([many.mean[i], many.variance[i]], [one.mean, one.variance], rtol=1e-9)
     assert np.isfinite(many.mean).all()

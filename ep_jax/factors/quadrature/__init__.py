@@ -23,8 +23,7 @@ from ep_jax.factors.quadrature.window import Window, find_window
 
 __all__ = ["Integral", "Integrand", "integrate"]
 
-# Sites in a block, and in a chunk for each rule. A CPU wants them in its cache.
-_ON_CPU, _ELSEWHERE = (8192, 256, 16), (2**18, 2**16, 2**11)
+_BLOCK = 2**18
 
 
 def integrate(
@@ -37,10 +36,9 @@ def integrate(
         shared: a pytree that all sites use.
         rows: a pytree of arrays, with the sites along their first axis.
     """
-    block = (_ON_CPU if jax.default_backend() == "cpu" else _ELSEWHERE)[0]
 
     def work(shared: Any, rows: Any) -> Integral:
-        return in_blocks(lambda some: _integrate_block(describe, shared, some), rows, block)
+        return in_blocks(lambda some: _integrate_block(describe, shared, some), rows, _BLOCK)
 
     found = by_site_jacobians(shared, rows, work=work)
     rounding = jnp.nan_to_num(found.rounding(), nan=0.0)
@@ -50,12 +48,15 @@ def integrate(
 
 
 def _integrate_block(describe: Callable[[Any, Any], Integrand], shared: Any, rows: Any) -> Integral:
-    _, many, few = _ON_CPU if jax.default_backend() == "cpu" else _ELSEWHERE
     windows = jax.vmap(lambda row: find_window(describe(trees.frozen(shared), row)))(
         trees.frozen(rows)
     )
     example = describe(shared, jax.tree.map(lambda x: x[0], rows))
     proper = jax.vmap(lambda row: describe(shared, row).cavity.is_proper())(rows)
+
+    # Chunks are a small share of the block, yet large enough to keep the device's cores busy.
+    many = max(len(proper) // 16, 256 if jax.default_backend() == "cpu" else 2**15)
+    few = max(many // 128, 16)
 
     def pending(table: Float[Array, "n fields"]) -> Bool[Array, " n"]:
         return proper & ~_unpack(table).settled()

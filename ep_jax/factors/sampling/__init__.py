@@ -77,7 +77,9 @@ def sampled(
     else:
         found = work(shared, (rows, cavities))
     assert found.error is not None
-    return trees.replace(found, doubtful=~(found.error <= LIMIT))
+    # Moments that are off by their own size are no guide to the next sweep, so the run ends now.
+    ratio = trees.nan_unless(found.error < 1, found.ratio)
+    return trees.replace(found, ratio=ratio, doubtful=~(found.error <= LIMIT))
 
 
 def _adapt(site: _Site, log_factor: LogFactor, samples: int) -> Estimate:
@@ -95,7 +97,8 @@ def _adapt(site: _Site, log_factor: LogFactor, samples: int) -> Estimate:
         last, moves, count = state
         # Rounding, or a jump in the factor, keeps up small moves for ever.
         stalled = (moves[2] >= moves[0]) & (moves[2] < last.error) & (last.error < LIMIT)
-        return (moves[2] > goal) & ~stalled & (count < _MOST_PASSES)
+        most = jnp.where(last.error < 10 * LIMIT, _MOST_PASSES, _MOST_PASSES // 4)
+        return (moves[2] > goal) & ~stalled & (count < most)
 
     mode = laplace(target, draws)
     start = Proposal(mode, mode, target.cavity)
