@@ -99,7 +99,10 @@ def test_very_weak_sites_keep_their_digits(dtype):
 def test_many_sites_get_the_answers_that_each_gets_alone():
     rng = np.random.default_rng(0)
     count = 2**18 + 1
-    y, variance = rng.poisson(1, count), 10 ** rng.uniform(-2, np.where(np.arange(count) % 100, 0, 10))
+    y, variance = (
+        rng.poisson(1, count),
+        10 ** rng.uniform(-2, np.where(np.arange(count) % 100, 0, 10)),
+    )
     many = ep.tilt(ep.factors.Poisson(y), ep.Normal(0.0, variance=variance))
     for i in [*range(0, count, 5000), count - 1]:
         one = ep.tilt(ep.factors.Poisson(float(y[i])), ep.Normal(0.0, variance=float(variance[i])))

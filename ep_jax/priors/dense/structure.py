@@ -45,6 +45,10 @@ class Dense(Structure):
         slack = lax.stop_gradient(prior_variance(self.K) - diagonal(self.K))
         terms = a * (offset + a * variance) + jnp.log1p(sites.precision * slack)
         log_share = -(jnp.sum(terms) + derivatives.log_determinant(*known)) / 2
+        if self.K.dtype == jnp.float32:
+            log_share += _steadying(
+                *lax.stop_gradient((self.K, a, offset + a * variance, variance))
+            )
 
         alone = normal(self.mean + offset, variance)
         marginals = alone * sites
@@ -92,6 +96,17 @@ class Dense(Structure):
 
     def sketch(self) -> Surrogate:
         return surrogates.sketch(self.marginals(), self.K)
+
+
+def _steadying(K: Array, a: Array, shift: Array, cavity_variance: Array) -> Float[Array, ""]:
+    """`aᵀ(K a − shift)/2`, which is zero but for rounding, and makes `aᵀ shift` stationary in `a`.
+
+    Far from the prior's mean, the rounding of `a` outweighs that of this product. Elsewhere it is
+    left out.
+    """
+    without = jnp.linalg.norm(shift**2 / cavity_variance)
+    helps = jnp.sum(a * a * diagonal(K)) < without
+    return jnp.where(helps, jnp.sum(a * (matmul(K, a) - shift)) / 2, 0)
 
 
 def prior_variance(K: Float[Array, "n n"]) -> Float[Array, " n"]:
