@@ -42,6 +42,9 @@ class Derivatives(Declared):
     columns: Int[Array, "*n"]
 
     def __init__(self, columns: Numbers) -> None:
+        traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(columns))
+        if not traced and np.asarray(columns).dtype.kind == "b":
+            raise ValueError("Derivatives: columns must be column numbers or -1, and not flags")
         columns = as_integers(columns, "Derivatives: columns", missing=-1)
         self.columns = columns[:, 0] if columns.shape[1:] == (1,) else columns
         if self.columns.ndim > 1:
