@@ -1,5 +1,6 @@
 """Settings for all tests, and names for the examples, which run in JAX's default float32."""
 
+import gc
 import os
 
 import jax
@@ -21,3 +22,24 @@ def _example_names(doctest_namespace):
     doctest_namespace.update(ep=ep, jax=jax, jnp=jnp)
     with jnp.printoptions(precision=3):
         yield
+
+
+@pytest.fixture(scope="session")
+def _compile_times():
+    seconds = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seconds.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return seconds
+
+
+@pytest.fixture(autouse=True)
+def _release_old_programs(_compile_times):
+    """Each compiled kernel maps its own memory, and Linux allows a process 65,530 mappings."""
+    if sum(_compile_times) > 60:
+        jax.clear_caches()
+        gc.collect()
+        _compile_times.clear()
