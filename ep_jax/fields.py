@@ -124,7 +124,7 @@ class Declared(eqx.Module):
         return {}
 
     def shape_error(self, name: str, wanted: str) -> ValueError:
-        shape = np.shape(self.arrays()[name])
+        shape = np.shape((vars(self) | self.arrays())[name])
         return ValueError(f"{type(self).__name__}: {name} must be {wanted}, but has shape {shape}")
 
     def relations(self) -> Iterable[Rule]:

@@ -76,7 +76,7 @@ def test_levels_censoring_and_missing_moments():
     new = new_data("Ordinal", latent)
     assert_allclose(new.probs, np.diff(below))
     assert_allclose(new.mean, np.diff(below) @ np.arange(4))
-    assert_array_equal(new.quantile(0.5), (below[:, 1:] < 0.5).sum(axis=1))
+    assert_array_equal(new.quantile(0.4), (below[:, 1:] < 0.4).sum(axis=1))
     assert_allclose(new.sample(jax.random.key(0), 20_000).var(axis=0), new.variance, rtol=0.1)
     assert_allclose(new_data("Censored", latent).variance, VARIANCES + 0.25)
     heavy = ep.factors.StudentT([0, 0], df=[1, 2]).predictive(
