@@ -7,8 +7,8 @@ from jaxtyping import PRNGKeyArray
 
 from ep_jax import constraints, trees
 from ep_jax.engine.likelihood import Factors, as_tuple
+from ep_jax.engine.result import Options
 from ep_jax.engine.schedule import Schedule
-from ep_jax.engine.solve import Options
 from ep_jax.engine.step import as_power
 from ep_jax.factors import Factor
 from ep_jax.factors.grouped import Grouped

@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from ep_jax import arguments, trees
 from ep_jax.compilation import compiled
 from ep_jax.engine.likelihood import Factors
+from ep_jax.engine.result import Result
 from ep_jax.engine.schedule import Schedule
-from ep_jax.engine.solve import Result
 from ep_jax.engine.status import Code
 from ep_jax.families import Distribution, Site
 from ep_jax.fitting import parameters

@@ -15,8 +15,8 @@ from ep_jax.compilation import compiled
 from ep_jax.engine.derivatives import nan_derivatives_unless
 from ep_jax.engine.likelihood import Factors, as_tuple, site_counts
 from ep_jax.engine.problem import Problem
+from ep_jax.engine.result import Options, Result
 from ep_jax.engine.schedule import Record
-from ep_jax.engine.solve import Options, Result
 from ep_jax.engine.status import Code, Status
 from ep_jax.factors import Factor
 from ep_jax.failure import InferenceError, explain

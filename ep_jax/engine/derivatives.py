@@ -4,7 +4,7 @@ Each function returns what the loop found, and only attaches a derivative to it.
 is not differentiated pays nothing, and memory does not grow with the number of sweeps.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,25 +14,11 @@ from jaxtyping import Array, Bool, Float
 from ep_jax import trees
 from ep_jax.engine import implicit
 from ep_jax.engine.likelihood import Likelihood
-from ep_jax.engine.problem import Iterate, Problem, sites_share
+from ep_jax.engine.problem import Moments, Problem, sites_share
 from ep_jax.factors.base import is_one
-from ep_jax.families import Distribution, Site
+from ep_jax.families import Site
 
 T = TypeVar("T")
-
-
-class Moments(NamedTuple):
-    """The parts of a posterior that cost N to hold. See `Conditioned` for their meaning."""
-
-    sites: Site
-    variable: Distribution
-    marginals: Distribution
-    cavities: Distribution
-
-
-def moments_of(iterate: Iterate) -> Moments:
-    now = iterate.conditioned
-    return Moments(iterate.sites, now.variable, now.marginals, now.cavities)
 
 
 @eqx.filter_custom_jvp
@@ -49,7 +35,7 @@ def _(primals: Any, tangents: Any) -> tuple[Moments, Moments]:
 
     def evaluate(problem: Problem, sites: Site) -> tuple[Site, Moments]:
         iterate = problem.evaluate_with(sites, factorization)
-        return iterate.proposals, moments_of(iterate)
+        return iterate.proposals, problem.moments(iterate)
 
     # sites = proposals(problem, sites), so (1 − ∂proposals/∂sites) d sites = ∂proposals/∂problem.
     # Each site is measured against its marginal, which gives the system one scale.

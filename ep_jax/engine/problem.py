@@ -47,6 +47,15 @@ class Iterate(NamedTuple):
         return jnp.where(finite, 0, jnp.where(self.doubtful, Code.INACCURATE, code))
 
 
+class Moments(NamedTuple):
+    """The parts of a posterior that cost N to hold. See `Conditioned` for their meaning."""
+
+    sites: Site
+    variable: Distribution
+    marginals: Distribution
+    cavities: Distribution
+
+
 class Problem(eqx.Module):
     """What a run works on.
 
@@ -76,7 +85,8 @@ class Problem(eqx.Module):
     @property
     def stationary(self) -> bool:
         """Whether the evidence is stationary in the sites at a fixed point."""
-        return self.likelihood.stationary and self.min_precision is None
+        parts = self.likelihood.stationary and self.structure.stationary
+        return parts and self.min_precision is None
 
     def constrained(self, sites: Site, means: Array) -> Site:
         """`sites` raised to the floor. Where they took the marginals to `means`, they still do."""
@@ -114,6 +124,11 @@ class Problem(eqx.Module):
         return Iterate(
             sites, factorization, conditioned, tilted.log_normalizer, proposals, *accuracy, free
         )
+
+    def moments(self, iterate: Iterate) -> Moments:
+        now = iterate.conditioned
+        variable = self.structure.variable(*iterate.at)
+        return Moments(iterate.sites, variable, now.marginals, now.cavities)
 
     def gaps(self, iterate: Iterate) -> Float[Array, " n"]:
         """The distance between each site's tilted and marginal moments, undamped.

@@ -1,50 +1,20 @@
 """A whole run under `jit`: from a prior and factors to a differentiable result."""
 
-from typing import Any, NamedTuple
-
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
 from ep_jax.engine import derivatives, resolution
-from ep_jax.engine.derivatives import Moments, moments_of
 from ep_jax.engine.loop import iterate_to_fixed_point
+from ep_jax.engine.one_pass import one_pass
 from ep_jax.engine.problem import Problem
-from ep_jax.engine.schedule import Iterative, OnePass, Record, Schedule
-from ep_jax.engine.status import Code, Status
-from ep_jax.factors.base import Factor, Power, is_one
-from ep_jax.families import Site
+from ep_jax.engine.result import Options, Result
+from ep_jax.engine.schedule import Iterative, OnePass
+from ep_jax.factors.base import Factor, is_one
 from ep_jax.fields import is_valid
 from ep_jax.priors.base import Prior
-
-
-class Options(NamedTuple):
-    """The keywords that `infer` and `fit` share, checked and cast."""
-
-    schedule: Schedule
-    power: Power
-    init: Site | None
-    tol: Float[Array, ""] | None
-    max_sweeps: int
-    progress: bool
-    key: PRNGKeyArray | None
-    budget: Int[Array, ""] | None = None
-    """A limit on the sweeps below `max_sweeps`, which need not be known when compiling."""
-
-
-class Result(NamedTuple):
-    """What a posterior keeps of a run. After a failure it is the last valid iterate."""
-
-    moments: Moments
-    log_evidence: Float[Array, ""]
-    factorization: Any
-    status: Status
-    sweeps: Int[Array, ""]
-    history: Record
-    held: Int[Array, ""]
 
 
 @compiled
@@ -65,7 +35,7 @@ def all_valid(prior: Prior, factors: tuple[Factor, ...], options: Options) -> Bo
 def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
     """Carry out the schedule. The result of an iterative one has no derivatives yet."""
     if isinstance(options.schedule, OnePass):
-        return _one_pass(problem, options, valid)
+        return one_pass(problem, options, valid)
     problem, options = trees.frozen((problem, options))
 
     def loop() -> Result:
@@ -81,7 +51,7 @@ def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
             show_progress=options.progress,
             key=options.key,
         )
-        moments, known = moments_of(found.iterate), found.iterate.factorization
+        moments, known = problem.moments(found.iterate), found.iterate.factorization
         record = found.status, found.sweeps, found.history, resolution.held(found.iterate)
         return Result(moments, found.log_evidence, known, *record)
 
@@ -115,33 +85,3 @@ def evidence(problem: Problem, result: Result) -> Float[Array, ""]:
     return derivatives.stationary_evidence(
         problem, result.moments, result.factorization, result.log_evidence
     )
-
-
-def _one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
-    assert isinstance(options.schedule, OnePass)
-    name = type(options.schedule).__name__
-    if options.init is not None or not is_one(options.power):
-        raise ValueError(f"{name} makes one pass from the prior, and takes no init or power")
-    sites, log_normalizers = options.schedule.run(problem)
-    log_evidence = log_normalizers.sum()
-    iterate = problem.evaluate(sites)
-
-    seen, fixed = trees.frozen((iterate, problem))
-    proper, errors = seen.conditioned.marginals.is_proper(), resolution.error(seen)
-    finite = trees.finite_rows((seen.sites, log_normalizers))
-    impossible = log_normalizers[jnp.argmin(finite)] == -jnp.inf
-    code = jnp.where(errors.max() > resolution.LIMIT, Code.UNRESOLVED, Code.COMPLETED)
-    code = jnp.where(proper.all(), code, Code.IMPROPER)
-    code = jnp.where(finite.all(), code, jnp.where(impossible, Code.IMPOSSIBLE, Code.NOT_FINITE))
-    site = jnp.where(finite.all(), jnp.argmax(errors), jnp.argmin(finite))
-    status = Status(
-        jnp.where(valid, code, Code.INVALID_INPUT).astype(jnp.int32), site.astype(jnp.int32)
-    )
-
-    one = jnp.ones((), jnp.int32)
-    least = seen.conditioned.cavities.least_precision().min()
-    energy = -trees.frozen(log_evidence)
-    record = Record(fixed.gaps(seen).max(), jnp.ones_like(least), one - 1, least, energy)
-    history = jax.tree.map(jnp.atleast_1d, record)
-    known = iterate.factorization
-    return Result(moments_of(iterate), log_evidence, known, status, one, history, one - 1)

@@ -13,8 +13,9 @@ from ep_jax import arguments, constraints, trees
 from ep_jax.constraints import Constraint
 from ep_jax.engine import implicit
 from ep_jax.engine.problem import Problem
+from ep_jax.engine.result import Options, Result
 from ep_jax.engine.schedule import OnePass
-from ep_jax.engine.solve import Options, Result, all_valid, differentiable, evidence, run
+from ep_jax.engine.solve import all_valid, differentiable, evidence, run
 from ep_jax.families import Site
 from ep_jax.inputs import dtype_of
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine import progress
-from ep_jax.engine.solve import Result
+from ep_jax.engine.result import Result
 from ep_jax.families import Site
 from ep_jax.fitting.objective import Objective, Vector
 from ep_jax.fitting.rescaling import rescaled

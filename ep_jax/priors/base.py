@@ -10,6 +10,7 @@ from ep_jax.factors.base import Power
 from ep_jax.families import Distribution
 from ep_jax.fields import Declared
 from ep_jax.inputs import Numbers
+from ep_jax.rows import Design
 
 D = TypeVar("D", bound=Distribution)
 
@@ -18,7 +19,8 @@ class Conditioned(eqx.Module, Generic[D]):
     """The prior times some sites, as the sites see it. NaN throughout if it is improper.
 
     Attributes:
-        variable: has the mean and variance of what the prior is on.
+        variable: has the mean and variance of what the prior is on, unless the structure finds
+            those only when it is asked.
         marginals: what each site sees.
         cavities: the same, without `site^power`.
         log_share: `log prior(μ) − log q(μ)` at q's mean: the prior's share of the evidence.
@@ -69,6 +71,8 @@ class Structure(eqx.Module):
 
     costly: ClassVar[bool] = True
     """Whether a sweep is matrix algebra, which is slow to run site by site or in a CPU's batch."""
+    stationary: ClassVar[bool] = True
+    """Whether the evidence is stationary in the sites at a fixed point."""
 
     @abc.abstractmethod
     def marginals(self) -> Distribution:
@@ -106,9 +110,23 @@ class Structure(eqx.Module):
     def sketch(self) -> Surrogate:
         """A surrogate that is roughly right anywhere, to find a start on."""
 
+    def variable(self, sites: Any, conditioned: Conditioned, factorization: Any) -> Distribution:
+        """The mean and variance of what the prior is on. It is asked once, after the last sweep."""
+        return conditioned.variable
+
     def for_contrasts(self) -> "Structure":
         """The same prior, free to assume that every site's precision is `diag(p) − p pᵀ / Σp`."""
         return self
+
+
+class OnWeights(Structure):
+    """The structure of a linear model."""
+
+    @abc.abstractmethod
+    def combinations(
+        self, design: Design, sites: Any, factorization: Any, joint: bool
+    ) -> Distribution:
+        """`q` of `design @ weights`: one marginal a row, or with `joint` all rows together."""
 
 
 class Prior(Declared):

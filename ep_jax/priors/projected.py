@@ -1,5 +1,7 @@
 """A normal vector whose sites see other values that are jointly normal with it: site space."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -18,7 +20,7 @@ from ep_jax.priors.dense.structure import floored, prior_variance
 
 
 class Projected(Structure):
-    """EP runs on `seen`, and the vector `N(mean, K)` is a prediction. A sweep costs N³ + D·N².
+    """EP runs on `seen`, and the vector `N(mean, K)` is a prediction. A sweep costs N³.
 
     Attributes:
         cross: the covariances of the vector with what the sites see.
@@ -44,16 +46,18 @@ class Projected(Structure):
         self, sites: NormalSite, power: Power, factorization: Factorization
     ) -> Conditioned:
         now = self.seen.condition(sites, power, factorization)
-        prior = normal(self.mean, prior_variance(self.K))
-        variable = self.predictor(sites, factorization).at(prior, self.cross)
         # The blur of a difference between close points is harmless unless its site can tell.
         share = self.blur / jnp.abs(factorization.cavity_variance)
         error = share * jnp.minimum(now.marginals.strength(sites), 1) ** 2
         rounding = now.rounding + lax.stop_gradient(error)
-        return trees.replace(now, variable=variable, rounding=rounding)
+        return trees.replace(now, rounding=rounding)
+
+    def variable(self, sites: NormalSite, conditioned: Any, factorization: Factorization) -> Normal:
+        prior = normal(self.mean, prior_variance(self.K))
+        return self.predictor(sites, factorization).at(prior, self.cross)
 
     def distribution(self, sites: NormalSite, factorization: Factorization) -> MultivariateNormal:
-        variable = self.condition(sites, 1.0, factorization).variable
+        variable = self.variable(sites, None, factorization)
         covariance = self.K - self.predictor(sites, factorization).explained(self.cross)
         return multivariate(variable.mean, with_diagonal(symmetric(covariance), variable.variance))
 

@@ -1,0 +1,1 @@
+"""Linear models whose `q` keeps only some of the correlations between the weights."""
