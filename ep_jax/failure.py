@@ -63,10 +63,14 @@ class InferenceError(RuntimeError):
         self.posterior = posterior
 
 
-def explain(code: Code, dtype: np.dtype, fit: Any, **facts: Any) -> str:
-    reason, advice = _EXPLANATIONS[code]
+def advice(code: Code, dtype: np.dtype, fit: Any = None) -> str:
+    remedy = _EXPLANATIONS[code][1]
     if dtype == np.float32:
         first = code == Code.UNRESOLVED or (code == Code.FIT_NOT_CONVERGED and fit.failures > 0)
-        advice = f"{_ENABLE_X64}; or {advice}" if first else f"{advice}; or {_ENABLE_X64}"
-    reason = reason.format(dtype=dtype, fit=fit, **facts)
-    return f"EP failed ({code.label}): {reason}. What to try: {advice}."
+        remedy = f"{_ENABLE_X64}; or {remedy}" if first else f"{remedy}; or {_ENABLE_X64}"
+    return f"What to try: {remedy}."
+
+
+def explain(code: Code, dtype: np.dtype, fit: Any, **facts: Any) -> str:
+    reason = _EXPLANATIONS[code][0].format(dtype=dtype, fit=fit, **facts)
+    return f"EP failed ({code.label}): {reason}. {advice(code, dtype, fit)}"
