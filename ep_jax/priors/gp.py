@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ep_jax import trees
 from ep_jax.families import Distribution, MultivariateNormal, Normal
@@ -27,6 +27,7 @@ from ep_jax.priors.latent_gaussian import one_a_row
 from ep_jax.priors.observed import Derivatives, Observed
 from ep_jax.priors.outputs import Outputs
 from ep_jax.priors.outputs.prediction import OutputsPredictor
+from ep_jax.rows import Design
 from ep_jax.snapshot import Snapshot
 
 # Predictions are made in chunks whose covariances with the training points have this many entries.
@@ -129,13 +130,17 @@ class GP(Predictive):
             return self.observe.structure(kernel, self.points, self._mean_at, self._gram(kernel))
         return observed.seen_through(self.observe, self._mean_at(self.X), self._gram(kernel))
 
-    def neighbour_covariance(self) -> Float[Array, ""]:
-        rows = np.arange(0, len(self.X), -(-len(self.X) // 64))
-        some = trees.take(self.points, jnp.asarray(rows))
+    def neighbour_covariance(self, mask: Bool[Array, " n"] | None = None) -> Float[Array, ""]:
+        # Padding must not count. The sites of `observe=rows` are not points, so all points do.
+        per_point = mask is not None and not isinstance(self.observe, Design)
+        used = jnp.asarray(mask if per_point else np.ones(len(self.X), bool))
+        ranks = jnp.arange(min(len(self.X), 64)) * -(-used.sum() // 64)
+        rows = jnp.argsort(~used)[ranks]
+        some = trees.take(self.points, rows)
         K = jnp.stack([kernel.matrix(some, self.points) for kernel in self.kernels])
         # Equal inputs are correlated at any lengthscale.
-        equal = (self.X[rows, None] == self.X).all(axis=-1)
-        return jnp.where(equal, 0, K).max(axis=-1).mean()
+        others = used & (some.X[:, None] != self.X).any(axis=-1)
+        return jnp.where(others, K, 0).max(axis=-1).mean(where=ranks < used.sum())
 
     def new_inputs(self, X_new: Numbers) -> Points:
         points = as_points(X_new, "X_new", dtype_of(self))
