@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ep_jax import trees
+from ep_jax import solvers, trees
 from ep_jax.families.entries import stored
-from ep_jax.linalg import matmul, matvec
+from ep_jax.linalg import diagonal, matmul, matvec
 from ep_jax.rows import Design, Rows
 
 # Each stack is compiled by itself. So it takes in smaller blocks while padding them leaves it
@@ -85,8 +85,17 @@ class Partition:
         parts = self.gathered(x, 1.0)
         return self.flat([own[..., None] * jnp.eye(own.shape[1], dtype=x.dtype) for own in parts])
 
-    def times(self, stacks: Sequence[Stack], x: Float[Array, " d"]) -> Float[Array, " d"]:
-        return self.scattered(list(map(matvec, stacks, self.gathered(x))))
+    def own(self, entries: Float[Array, " e"]) -> Float[Array, " d"]:
+        """The matrix's diagonal."""
+        return entries[self.start + self.place]
+
+    def times(self, entries: Float[Array, " e"], x: Float[Array, " d"]) -> Float[Array, " d"]:
+        return self.scattered(list(map(matvec, self.stacks(entries), self.gathered(x))))
+
+    def inverted(self, entries: Float[Array, " e"]) -> tuple[Float[Array, " e"], Float[Array, ""]]:
+        """The matrix's inverse and its log determinant."""
+        inverses, logs = zip(*map(inverted, self.stacks(entries)), strict=True)
+        return self.flat(inverses), jnp.stack(logs).sum()
 
     def split(self, design: Design) -> "Split":
         """A prepared design, cut along the blocks."""
@@ -101,6 +110,15 @@ def partition_of(labels: tuple[int, ...]) -> Partition:
     """With the blocks numbered in the order of their first columns, so that equal ones compare."""
     _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
     return Partition(tuple(np.argsort(np.argsort(first))[inverse].tolist()))
+
+
+def inverted(matrices: Float[Array, "... b b"]) -> tuple[Float[Array, "... b b"], Float[Array, ""]]:
+    """The inverses, and the sum of the log determinants. NaN unless they are positive definite."""
+    if matrices.shape[-1] == 1:
+        return 1 / jnp.where(matrices > 0, matrices, jnp.nan), jnp.log(matrices).sum()
+    L = solvers.cholesky(matrices)
+    V = solvers.solve_lower(L, jnp.eye(L.shape[-1], dtype=L.dtype))
+    return matmul(V.mT, V), 2 * jnp.log(diagonal(L)).sum()
 
 
 def _ranges(counts: np.ndarray) -> list[tuple[int, int]]:

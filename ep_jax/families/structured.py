@@ -1,6 +1,7 @@
 """Normal distributions on long vectors. None forms a D × D matrix until `covariance` is read."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 
@@ -17,7 +18,7 @@ from ep_jax.families.entries import scaled
 from ep_jax.families.multivariate_normal import MultivariateNormal, multivariate
 from ep_jax.families.normal import Normal, normal
 from ep_jax.families.orthonormal import orthonormal, remainder, unexplained
-from ep_jax.families.partition import Partition, Stack
+from ep_jax.families.partition import Partition
 from ep_jax.fields import Declared, field
 from ep_jax.inputs import Numbers, as_floats
 from ep_jax.linalg import diagonal, matmul, symmetric, with_diagonal
@@ -175,26 +176,23 @@ class BlockNormal(Structured):
     partition: Partition = eqx.field(static=True)
 
     def covariance_product(self) -> Product:
-        return self._product(self.partition.stacks(self.entries))
+        return functools.partial(self.partition.times, self.entries)
 
     def precision_product(self) -> Product:
-        return self._product([inverted(own)[0] for own in self.partition.stacks(self.entries)])
+        return functools.partial(self.partition.times, self.partition.inverted(self.entries)[0])
 
     def root_product(self) -> Product:
-        root = jax.vmap(solvers.root)
-        return self._product([root(own) for own in self.partition.stacks(self.entries)])
+        roots = [jax.vmap(solvers.root)(own) for own in self.partition.stacks(self.entries)]
+        return functools.partial(self.partition.times, self.partition.flat(roots))
 
     def log_determinant(self) -> Float[Array, ""]:
-        return jnp.stack([inverted(own)[1] for own in self.partition.stacks(self.entries)]).sum()
+        return self.partition.inverted(self.entries)[1]
 
     def own_variance(self) -> Vector:
-        return self.entries[self.partition.start + self.partition.place]
+        return self.partition.own(self.entries)
 
     def quadratic(self, design: Design) -> Float[Array, " n"]:
         return self.partition.split(design).variances(self.entries).sum(axis=1)
-
-    def _product(self, stacks: list[Stack]) -> Product:
-        return lambda x: self.partition.times(stacks, x)
 
 
 class LowRankNormal(Structured):
@@ -248,12 +246,3 @@ class LowRankNormal(Structured):
         R, identity = matmul(Q.T * scale, self.factor), jnp.eye(len(self.core), dtype=Q.dtype)
         precision = identity + symmetric(matmul(matmul(R, self.core), R.T))
         return scale, Q, solvers.solve_lower(solvers.cholesky(precision), identity)
-
-
-def inverted(matrices: Float[Array, "... b b"]) -> tuple[Float[Array, "... b b"], Float[Array, ""]]:
-    """The inverses, and the sum of the log determinants. NaN unless they are positive definite."""
-    if matrices.shape[-1] == 1:
-        return 1 / jnp.where(matrices > 0, matrices, jnp.nan), jnp.log(matrices).sum()
-    L = solvers.cholesky(matrices)
-    V = solvers.solve_lower(L, jnp.eye(L.shape[-1], dtype=L.dtype))
-    return matmul(V.mT, V), 2 * jnp.log(diagonal(L)).sum()
