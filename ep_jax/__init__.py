@@ -10,8 +10,10 @@ from ep_jax.fit import fit
 from ep_jax.fitting.parameters import constrain, unconstrain
 from ep_jax.infer import infer, log_evidence, sweep
 from ep_jax.posterior import Posterior
+from ep_jax.priors.factorized.forms import LowRank
 from ep_jax.priors.gp import GP
 from ep_jax.priors.latent_gaussian import LatentGaussian
+from ep_jax.priors.linear import Linear
 from ep_jax.priors.observed import Derivatives
 from ep_jax.rows import Rows
 
@@ -20,6 +22,8 @@ __all__ = [
     "Derivatives",
     "InferenceError",
     "LatentGaussian",
+    "Linear",
+    "LowRank",
     "MultivariateNormal",
     "Normal",
     "Posterior",

@@ -114,6 +114,10 @@ class Declared(eqx.Module):
         values = {name: getattr(self, name) for name in self.declared()}
         return {name: v for name, v in values.items() if v is not None and not callable(v)}
 
+    def adopted(self, leaf: "Leaf") -> "Leaf":
+        """A leaf of this module, whose declaration in an inner module it may overrule."""
+        return leaf
+
     def reshaped(self) -> dict[str, Any]:
         """Fields to replace at construction. Raises `ValueError` for a wrong shape."""
         for name, value in self.arrays().items():
@@ -210,6 +214,7 @@ def leaves(tree: Any) -> list[Leaf]:
                 continue
             for f in dataclasses.fields(child):
                 if not f.metadata.get("static"):
-                    yield from walk(getattr(child, f.name), child, f.name)
+                    inner = walk(getattr(child, f.name), child, f.name)
+                    yield from map(child.adopted, inner) if isinstance(child, Declared) else inner
 
     return list(walk(tree, None, ""))

@@ -9,6 +9,11 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def contracted(a: Float[Array, "n p"], b: Float[Array, "n q"]) -> Float[Array, "p q"]:
+    """`aᵀ b`, with no transposed copy."""
+    return jnp.tensordot(a, b, (0, 0), precision=lax.Precision.HIGHEST)
+
+
 def matvec(A: Float[Array, "... m n"], x: Float[Array, "... n"]) -> Float[Array, "... m"]:
     return matmul(A, x[..., None])[..., 0]
 

@@ -135,25 +135,29 @@ class Posterior(eqx.Module):
         """How many sites `Parallel(min_precision=)` holds at its floor. Otherwise 0."""
         return self._result.held
 
-    def predict(self, X_new: Numbers, full_covariance: bool = False) -> Any:
+    def predict(self, X_new: Numbers, full_covariance: bool = False, **per_row: Numbers) -> Any:
         """The latent function at new inputs: a `Normal` with one entry a row, at N² a row.
 
         Rows are taken in chunks. With `full_covariance` it is one `MultivariateNormal`.
+        A `Linear` prior whose `offset` has one value a row takes the new rows' as `offset=`.
         """
         if not isinstance(self.prior, Predictive):
             raise TypeError(f"A {type(self.prior).__name__} prior has no inputs to predict at")
-        return self._compute(_predict, self.prior.new_inputs(X_new), bool(full_covariance))
+        inputs = self.prior.new_inputs(X_new, **per_row)
+        return self._compute(_predict, inputs, bool(full_covariance))
 
     def loo(self) -> Float[Array, "*batch n"]:
         """Each row's log density given all the others, from the cavities. Masked rows give 0."""
         return self._compute(_leave_one_out)
 
-    def sample(self, key: PRNGKeyArray, n: int, at: Numbers = None) -> Float[Array, "n ..."]:
+    def sample(
+        self, key: PRNGKeyArray, n: int, at: Numbers = None, **per_row: Numbers
+    ) -> Float[Array, "n ..."]:
         """`n` joint draws from `q`, or of the latent function at the inputs `at`.
 
         Several functions each get an entry of the last axis, as in `mean`.
         """
-        q = self.q if at is None else self.predict(at, full_covariance=True)
+        q = self.q if at is None else self.predict(at, full_covariance=True, **per_row)
         draws = _sample(q, key, arguments.count(n, "n"))
         event = self.prior.event_shape if isinstance(self.prior, Predictive) else ()
         return draws.reshape(*draws.shape[:-1], -1, *event) if event else draws

@@ -1,24 +1,23 @@
 """Matrices `A` whose row `i` says what combination of a vector site `i` sees."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
-from ep_jax import trees
+from ep_jax import chunks, trees
 from ep_jax.fields import Declared, Rule, field
 from ep_jax.inputs import Numbers, as_floats, concrete
-from ep_jax.linalg import matmul
+from ep_jax.linalg import contracted, matmul
 
 # Products with a matrix are reduced in chunks of this many entries, which stay in the cache.
-_CHUNK_ENTRIES = 2**16
+_CHUNK_ENTRIES = 2**17
 _INT32 = np.iinfo(np.int32)
 
 
@@ -56,10 +55,19 @@ class Design(Declared):
     def squared_norms(self, S: Float[Array, "d r"]) -> Float[Array, " n"]:
         """`quadratic(S Sᵀ)` as a sum of squares, which cannot cancel."""
 
-        def one(row: Design) -> Array:
-            return jnp.square(jax.tree.map(lambda x: x[None], row).times(S)).sum()
+        def norms(rows: Design, S: Array) -> Array:
+            return jnp.square(rows.times(S)).sum(axis=1)
 
-        return lax.map(one, self, batch_size=max(_CHUNK_ENTRIES // S.shape[1], 256))
+        most = max(_CHUNK_ENTRIES // S.shape[1], 256)
+        if self.shape[0] <= most:
+            return norms(self, S)
+        rows, fixed = trees.frozen((self, S))
+        value = chunks.in_blocks(lambda some: norms(some, fixed), rows, most)
+        return trees.moving_as(value, self.variances(S) if is_sparse(self) else norms(self, S))
+
+    def variances(self, S: Float[Array, "d r"]) -> Float[Array, " n"]:
+        """`quadratic(S Sᵀ)` in the fastest way."""
+        return self.squared_norms(S)
 
 
 class Rows(Design):
@@ -129,18 +137,26 @@ class Rows(Design):
         return jnp.zeros(self.size, y.dtype).at[self.indices].add(self.values * y[:, None])
 
     def gram(self, weights: Float[Array, " n"]) -> Float[Array, "d d"]:
-        terms = weights[:, None, None] * self._products()
-        return jnp.zeros((self.size, self.size), terms.dtype).at[self._pairs()].add(terms)
+        def add(total: Array, rows: Rows, weights: Array) -> Array:
+            return total.at[rows._pairs()].add(weights[:, None, None] * rows._products())
+
+        most = max(_CHUNK_ENTRIES // self.indices.shape[1] ** 2, 16)
+        return _summed(add, self, weights, most)
 
     def quadratic(self, M: Float[Array, "d d"]) -> Float[Array, " n"]:
         return (self._products() * M[self._pairs()]).sum(axis=(1, 2))
 
+    def variances(self, S: Float[Array, "d r"]) -> Float[Array, " n"]:
+        return self.quadratic(matmul(S, S.T))
+
+    def dense(self) -> Float[Array, "n d"]:
+        zeros = jnp.zeros(self.shape, self.values.dtype)
+        return zeros.at[jnp.arange(len(zeros))[:, None], self.indices].add(self.values)
+
     def prepared(self) -> Design:
-        count, width = self.indices.shape
+        width = self.indices.shape[1]
         if self.size <= 4 * width:
-            zeros = jnp.zeros(self.shape, self.values.dtype)
-            entries = zeros.at[jnp.arange(count)[:, None], self.indices].add(self.values)
-            return trees.build(Matrix, entries=entries)
+            return trees.build(Matrix, entries=self.dense())
         # An item against itself must give exact zeros, as its site may be arbitrarily strong.
         same = jnp.equal(*self._pairs())
         first = jnp.argmax(same, axis=2) == jnp.arange(width)
@@ -169,8 +185,16 @@ class Matrix(Design):
     def transposed_times(self, y: Float[Array, " n"]) -> Float[Array, " d"]:
         return matmul(y, self.entries)
 
-    def gram(self, weights: Float[Array, " n"]) -> Float[Array, "d d"]:
-        return matmul(self.entries.T * weights, self.entries)
+    def gram(
+        self, weights: Float[Array, " n"], basis: Float[Array, "d d"] | None = None
+    ) -> Float[Array, "d d"]:
+        """With a `basis`, that of `A basis`."""
+
+        def add(total: Array, rows: Matrix, weights: Array) -> Array:
+            A = rows.entries if basis is None else rows.times(basis)
+            return total + contracted(A * weights[:, None], A)
+
+        return _summed(add, self, weights, max(_CHUNK_ENTRIES // self.shape[1], 1024))
 
     def quadratic(self, M: Float[Array, "d d"]) -> Float[Array, " n"]:
         return (self.times(M) * self.entries).sum(axis=1)
@@ -179,11 +203,28 @@ class Matrix(Design):
         return self
 
 
+def _summed(add: Callable[..., Array], design: Design, weights: Array, most: int) -> Array:
+    """A D × D matrix, to which `add` adds the weighted terms of at most `most` rows at a time."""
+    zeros = jnp.zeros((design.shape[1],) * 2, weights.dtype)
+    whole = add(zeros, design, weights)
+    if len(weights) <= most:
+        return whole
+    rows = trees.frozen((design, weights))
+    value = chunks.summed(
+        lambda total, own, new: add(total, own[0], own[1] * new), zeros, rows, most
+    )
+    return trees.moving_as(value, whole)
+
+
+def is_sparse(matrix: Any) -> bool:
+    return isinstance(matrix, Rows) or hasattr(matrix, "tocsr")
+
+
 def as_design(matrix: Any, name: str) -> Design:
     """`Rows`, a SciPy sparse matrix or a dense one, checked."""
     if isinstance(matrix, Design):
         return matrix
-    if hasattr(matrix, "tocsr"):
+    if is_sparse(matrix):
         return _from_compressed(matrix.tocsr())
     entries = as_floats(matrix, name)
     if np.ndim(entries) != 2:

@@ -106,6 +106,11 @@ class Likelihood(eqx.Module):
     def mask(self) -> Bool[Array, " n"]:
         return self._joined([True if f.mask is None else f.mask != 0 for f in self.factors])
 
+    @property
+    def copies(self) -> Float[Array, " n"]:
+        """How many times each row counts."""
+        return self.mask * self._joined([1 if f.weight is None else f.weight for f in self.factors])
+
     def propose(self, cavities: Distribution) -> tuple[Tilted, Site]:
         """Every site's tilted moments, and the site that they propose."""
         parts = []

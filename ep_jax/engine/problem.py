@@ -79,6 +79,7 @@ class Problem(eqx.Module):
         self.min_precision = min_precision
         self.likelihood = Likelihood(factors, power, prior.size)
         structure = prior.prepare(self.likelihood.size)
+        structure = structure.for_sites(self.likelihood.power, self.likelihood.copies)
         contrasts = self.likelihood.contrasts and not any_sites
         self.structure = structure.for_contrasts() if contrasts else structure
 

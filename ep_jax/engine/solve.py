@@ -71,7 +71,8 @@ def differentiable(problem: Problem, options: Options, result: Result) -> Result
         attach = eqx.filter_checkpoint(derivatives.at_fixed_point)
         moving = result._replace(moments=attach(problem, result.moments, result.factorization, ok))
         source = moving if problem.stationary else result
-        result = moving._replace(log_evidence=evidence(problem, source))
+        kept = problem.structure.kept(moving.moments.sites, result.factorization)
+        result = moving._replace(log_evidence=evidence(problem, source), factorization=kept)
     moments, log_evidence = derivatives.nan_derivatives_unless(ok, result[:2])
     return result._replace(moments=moments, log_evidence=log_evidence)
 

@@ -4,12 +4,13 @@ import abc
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ep_jax.factors.base import Power
 from ep_jax.families import Distribution
 from ep_jax.fields import Declared
-from ep_jax.inputs import Numbers
+from ep_jax.inputs import Numbers, dtype_of
 from ep_jax.rows import Design
 
 D = TypeVar("D", bound=Distribution)
@@ -36,6 +37,9 @@ class Conditioned(eqx.Module, Generic[D]):
 
 class Surrogate(eqx.Module):
     """A cheap model of how cavities answer to sites. It only steers, so it may be inexact."""
+
+    exact: ClassVar[bool] = False
+    """Whether it gives the true cavities, so that its fixed point is the answer."""
 
     @abc.abstractmethod
     def cavities(self, sites: Any, marginals: Any, power: Power) -> Distribution:
@@ -114,6 +118,14 @@ class Structure(eqx.Module):
         """The mean and variance of what the prior is on. It is asked once, after the last sweep."""
         return conditioned.variable
 
+    def kept(self, sites: Any, factorization: Any) -> Any:
+        """What a posterior keeps in the place of `factorization`. It may carry derivatives."""
+        return factorization
+
+    def for_sites(self, power: Power, copies: Float[Array, " n"]) -> "Structure":
+        """The same prior, for cavities without `power` of sites whose rows count `copies` times."""
+        return self
+
     def for_contrasts(self) -> "Structure":
         """The same prior, free to assume that every site's precision is `diag(p) − p pᵀ / Σp`."""
         return self
@@ -150,9 +162,9 @@ class Prior(Declared):
 class Predictive(Prior):
     """A prior over a function, which can be asked about new inputs."""
 
-    @abc.abstractmethod
     def neighbour_covariance(self) -> Float[Array, ""]:
-        """The typical covariance of a point with its most similar other point."""
+        """The typical covariance of a point with its most similar other, given lengthscales."""
+        return jnp.ones((), dtype_of(self))
 
     @abc.abstractmethod
     def new_inputs(self, X_new: Numbers) -> Any:

@@ -24,7 +24,7 @@ from ep_jax.priors.dense import Dense
 from ep_jax.priors.dense.prediction import Predictor
 from ep_jax.priors.latent import Latent
 from ep_jax.priors.latent.prediction import LatentPredictor
-from ep_jax.priors.projected import Projected, blurred
+from ep_jax.priors.projected import Projected, blur_of, blurred
 from ep_jax.rows import Design, as_design, as_integers
 
 
@@ -89,7 +89,7 @@ class Derivatives(Declared):
             seen = trees.nan_unless(is_covariance(seen), seen)
         mean = slopes.along(lambda own: mean_at(own.X), points, self.columns)
         zeros = jnp.zeros_like(mean)
-        return Projected(blurred(mean, seen, zeros), mean_at(points.X), K, cross, zeros)
+        return Projected(blurred(mean, seen, zeros), zeros, mean_at(points.X), K, cross)
 
 
 Observed: TypeAlias = Design | Derivatives | None
@@ -138,10 +138,8 @@ def seen_through(design: Design | None, mean: Array, K: Array) -> Structure:
         return Latent(mean, K, design)
     cross = design.times(K).T
     seen = design.times(cross)
-    # Where a row's terms cancel, their rounding could leave its variance too small to be one.
-    cancelled = jnp.maximum(design.squared().times(diagonal(K)) - diagonal(seen), 0)
-    blur = lax.stop_gradient(4 * jnp.finfo(K.dtype).eps * cancelled)
-    return Projected(blurred(design.times(mean), seen, blur), mean, K, cross, blur)
+    blur = blur_of(design, diagonal(K), seen)
+    return Projected(blurred(design.times(mean), seen, blur), blur, mean, K, cross)
 
 
 def predictor_of(

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ep_jax.families import Normal, NormalSite
+from ep_jax.families import MultivariateNormal, Normal, NormalSite
+from ep_jax.families.multivariate_normal import multivariate
 from ep_jax.families.normal import normal
-from ep_jax.linalg import matmul
+from ep_jax.linalg import matmul, symmetric, with_diagonal
 from ep_jax.priors.dense import derivatives
 from ep_jax.priors.dense.factorization import Factorization
 from ep_jax.priors.dense.structure import Dense
@@ -67,6 +68,13 @@ class Predictor(eqx.Module):
         """`cross W crossᵀ`: what the sites take from the prior covariance of new points."""
         known = self.dense.K, self.sites.precision, self.factorization
         return matmul(derivatives.solve(*known, cross), cross.T)
+
+    def joined(
+        self, each: Normal, within: Float[Array, "m m"], cross: Float[Array, "m n"]
+    ) -> MultivariateNormal:
+        """The points of `each` as one vector, given the prior covariances `within` them."""
+        covariance = symmetric(within - self.explained(cross))
+        return multivariate(each.mean, with_diagonal(covariance, each.variance))
 
     def _anchors(self, variance: Array, cross: Array) -> tuple[Array, Float[Array, " m"]]:
         """For each new value: the training value, and the multiple of it, that leave least open."""

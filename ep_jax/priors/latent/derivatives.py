@@ -7,12 +7,12 @@ functions of this file, which makes it differentiable in turn. `G` is `(I + K P)
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ep_jax.linalg import matmul
 from ep_jax.priors.latent.factorization import Factorization
+from ep_jax.trees import moving_as
 
 Matrix = Float[Array, "d d"]
 Vector = Float[Array, " d"]
@@ -25,17 +25,6 @@ class System(NamedTuple):
     P: Matrix
     h: Vector
     known: Factorization
-
-
-@jax.custom_jvp
-def moving_as(value: Array, formula: Array) -> Array:
-    """`value`, with the derivatives of a `formula` that equals it but for rounding."""
-    return value
-
-
-@moving_as.defjvp
-def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return moving_as(*primals), tangents[1]
 
 
 @eqx.filter_custom_jvp

@@ -15,6 +15,7 @@ from ep_jax.priors.dense.structure import floored
 from ep_jax.priors.latent import derivatives
 from ep_jax.priors.latent.derivatives import System
 from ep_jax.priors.latent.root import ROUNDINGS
+from ep_jax.trees import moving_as
 
 Pairing = Callable[[Array, Array], Array]
 
@@ -35,7 +36,7 @@ class LatentPredictor(eqx.Module):
         left = own - _each(v, v) - _each(e, matmul(known.P, e))
         left = jnp.where(left < 2 * ROUNDINGS * jnp.finfo(own.dtype).eps * own, 0, left)
         shift, explained = _carry(self.system, cross.T, pair=_each)
-        variance = derivatives.moving_as(floored(left + _each(u, u)), prior.variance - explained)
+        variance = moving_as(floored(left + _each(u, u)), prior.variance - explained)
         return normal(prior.mean + shift, variance)
 
     def explained(self, cross: Float[Array, "m d"]) -> Float[Array, "m m"]:

@@ -6,25 +6,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ep_jax.factors.base import Power, is_one
+from ep_jax.factors.base import Power
 from ep_jax.families import MultivariateNormal, Normal, NormalSite
 from ep_jax.families.multivariate_normal import multivariate
-from ep_jax.families.normal import normal, normal_site
+from ep_jax.families.normal import normal
 from ep_jax.linalg import diagonal, matmul, symmetric, with_diagonal
 from ep_jax.priors.base import Conditioned, Structure, Surrogate
 from ep_jax.priors.dense.structure import floored
 from ep_jax.priors.latent import derivatives
-from ep_jax.priors.latent.derivatives import System, moving_as
+from ep_jax.priors.latent.derivatives import System
 from ep_jax.priors.latent.factorization import Factorization, factorize
 from ep_jax.priors.latent.root import Root, pivoted_root
 from ep_jax.priors.latent.tracker import LatentTracker
+from ep_jax.priors.subtraction import WithSpread, centred, subtracted
 from ep_jax.rows import Design
-
-
-class _Conditioned(Conditioned):
-    """With the factorisation's `spread`, against which `joint_gap` measures."""
-
-    spread: Float[Array, "d d"] = eqx.field(kw_only=True)
+from ep_jax.trees import moving_as
 
 
 class Latent(Structure, Surrogate):
@@ -57,8 +53,7 @@ class Latent(Structure, Surrogate):
 
     def centred(self, sites: NormalSite) -> NormalSite:
         """The sites as functions of `A (f − mean)`, blurred by their `slack`."""
-        slope = sites.precision_mean - sites.precision * self.design.times(self.mean)
-        return normal_site(sites.precision, slope) ** (1 / (1 + sites.precision * self.slack))
+        return centred(sites, self.design.times(self.mean), self.slack)
 
     def system(self, sites: NormalSite, factorization: Factorization) -> System:
         own = self.centred(sites)
@@ -71,29 +66,16 @@ class Latent(Structure, Surrogate):
     def condition(
         self, sites: NormalSite, power: Power, factorization: Factorization
     ) -> Conditioned:
-        own, system, known = self.centred(sites), self.system(sites, factorization), factorization
+        system, known = self.system(sites, factorization), factorization
         shift, covariance = derivatives.shift(system), derivatives.covariance(system)
-        moved = self.design.times(shift)
         variance = moving_as(known.variances, self.design.quadratic(covariance))
-        kept, slope = 1 - own.precision * variance, own.precision_mean - own.precision * moved
-        offset = moved - variance / kept * slope
-
-        alone = normal(self.design.times(self.mean) + offset, variance / kept + self.slack)
-        cavities = alone if is_one(power) else alone * sites ** (1 - power)
-        marginals = normal(
-            self.design.times(self.mean) + moved + self.slack * slope,
-            (alone * sites).variance,
-        )
-        distance = moving_as(known.z @ known.z, jnp.sum(shift * derivatives.weights(system)))
-        slack_share = jnp.sum(self.slack * slope**2 + jnp.log1p(sites.precision * self.slack))
-        log_share = -(distance + derivatives.log_determinant(system) + slack_share) / 2
-
+        moved = normal(self.design.times(shift), variance)
+        seen = subtracted(self.design.times(self.mean), moved, self.slack, sites, power)
+        distance = moving_as(jnp.sum(known.z**2), jnp.sum(shift * derivatives.weights(system)))
+        log_share = seen.log_share - (distance + derivatives.log_determinant(system)) / 2
         spread = moving_as(floored((known.spread**2).sum(axis=1)), diagonal(covariance))
-        # A site is taken out by subtraction, which loses digits as far as that site dominates.
-        lost = jnp.abs(1 / kept - 1) * (4 + jnp.abs(moved) * lax.rsqrt(jnp.abs(alone.variance)))
-        rounding = lax.stop_gradient(known.rounding + jnp.finfo(lost.dtype).eps * lost)
-        variable = normal(self.mean + shift, spread)
-        return _Conditioned(variable, marginals, cavities, log_share, rounding, spread=known.spread)
+        variable, rounding = normal(self.mean + shift, spread), known.rounding + seen.rounding
+        return WithSpread(variable, *seen[:2], log_share, rounding, spread=known.spread)
 
     def distribution(self, sites: NormalSite, factorization: Factorization) -> MultivariateNormal:
         variable = self.condition(sites, 1.0, factorization).variable
@@ -124,7 +106,7 @@ class Latent(Structure, Surrogate):
         return change
 
     def joint_gap(self, conditioned: Conditioned, change: NormalSite) -> Float[Array, ""]:
-        assert isinstance(conditioned, _Conditioned)
+        assert isinstance(conditioned, WithSpread)
         S, slope = conditioned.spread, change.precision_mean
         slope -= change.precision * conditioned.marginals.mean
         means = matmul(self.design.transposed_times(slope), S)
