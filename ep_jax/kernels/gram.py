@@ -1,36 +1,17 @@
-"""Work on many points in chunks of rows, and the Gram matrix, whose derivative is such work."""
+"""The Gram matrix, whose derivative is taken in chunks of rows."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
+from ep_jax.chunks import in_chunks
 from ep_jax.kernels.base import Kernel
 from ep_jax.kernels.points import Points
 from ep_jax.linalg import with_diagonal
 
-T = TypeVar("T")
-
 _CHUNK_ENTRIES = 2**17
-
-
-def in_chunks(fn: Callable[[Points], T], points: Points, most: int) -> T:
-    """`fn` over equal chunks of rows, so that neither it nor its gradient holds them all."""
-    count = len(points.X)
-    if count <= most:
-        return fn(points)
-    chunks = -(-count // most)
-    size = -(-count // chunks)
-
-    def split(x: Array) -> Array:
-        return jnp.pad(x, ((0, chunks * size - count), (0, 0)), "edge").reshape(chunks, size, -1)
-
-    results = lax.map(eqx.filter_checkpoint(fn), jax.tree.map(split, points))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
 
 @eqx.filter_custom_jvp

@@ -12,13 +12,14 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 from ep_jax import trees
+from ep_jax.chunks import in_chunks
 from ep_jax.families import Distribution, MultivariateNormal, Normal
 from ep_jax.families.multivariate_normal import multivariate, vector_length
 from ep_jax.families.normal import normal
 from ep_jax.fields import Rule, field
 from ep_jax.inputs import Numbers, concrete, dtype_of
 from ep_jax.kernels import Kernel
-from ep_jax.kernels.gram import gram, in_chunks
+from ep_jax.kernels.gram import gram
 from ep_jax.kernels.points import Points, as_points
 from ep_jax.linalg import symmetric, with_diagonal
 from ep_jax.priors import observed
