@@ -4,6 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -37,6 +38,7 @@ class Structured(Declared):
     The attributes, `log_prob` and `sample` allow batch axes in front. The rest is for one member.
     """
 
+    event_rank: ClassVar[int] = 1
     mean: Float[Array, "*batch d"] = field("data", rank=None)
 
     @abc.abstractmethod
