@@ -80,11 +80,12 @@ def marginalize(
         )
     post = infer(prior, factor, throw=False, **options)
     numpyro.factor(name, trees.nan_unless(post.status.ok, post.log_evidence))
-    numpyro.deterministic(f"{name}_failed", ~post.status.ok)
     if recorders := _active(_Recorder):
         recorders[-1].note(post.status)
-    elif warn and not _predicting():
-        _warn_of_failures(name, post, 1 if _active(handlers.replay) else _MANY_FAILURES)
+    else:
+        numpyro.deterministic(f"{name}_failed", ~post.status.ok)
+        if warn and not _predicting():
+            _warn_of_failures(name, post, 1 if _active(handlers.replay) else _MANY_FAILURES)
     # NumPyro's first trace only finds the sites, but a distribution of NaN would raise in it.
     return trees.replace(post, _throw=bool(throw) and not _initializing())
 
@@ -116,7 +117,8 @@ class NUTS(hmc.NUTS):
 
     A failure ends the trajectory as a divergence does, and many of them mean that the draws miss a
     part of the posterior. `mcmc.get_extra_fields()` has `"ep_failed"` beside `"diverging"`, and
-    `extra_fields=["ep_status"]` adds the reasons. The record stays on the device.
+    `extra_fields=["ep_status"]` adds the reasons. This takes the place of `marginalize`'s warning
+    and of its site `name + "_failed"`, and needs no host callback.
 
     >>> import numpyro.distributions as dist
     >>> def model():
@@ -154,21 +156,32 @@ class NUTS(hmc.NUTS):
     def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> Any:
         if jnp.ndim(state.i):
             return jax.vmap(lambda own: self.sample(own, model_args, model_kwargs))(state)
-        recorder = _Recorder()
-        with recorder:
+        worst = jax.new_ref(jnp.zeros(2, jnp.int32))
+        with _Recorder(worst):
             moved = super().sample(hmc.HMCState(*state[:-2]), model_args, model_kwargs)
-        status = Status(*recorder.worst[...])
+        status = Status(*worst[...])
         return _State(*moved, ~status.ok, status)
+
+    def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Any:
+        # An accepted draw has not failed, and showing that would take one more run of EP.
+        return _Recorder(None, super().postprocess_fn(model_args, model_kwargs))
 
 
 class _Recorder(primitives.Messenger):
-    """Keeps the worst status of the runs inside it. NUTS's loops carry nothing of the model's."""
+    """Takes over the record of failures from the runs inside it.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.worst = jax.new_ref(jnp.zeros(2, jnp.int32))
+    Attributes:
+        worst: the worst code so far and its site, or `None` to keep nothing. It is a reference,
+            since NUTS's loops carry nothing of the model's.
+    """
+
+    def __init__(self, worst: Any, fn: Any = None) -> None:
+        super().__init__(fn)
+        self.worst = worst
 
     def note(self, status: Status) -> None:
+        if self.worst is None:
+            return
         before = self.worst[...]
         latest = jnp.stack([status.code, status.site])
         self.worst[...] = jnp.where(status.code > before[0], latest, before)

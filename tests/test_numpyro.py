@@ -98,7 +98,7 @@ def test_failures_are_recorded_apart_from_divergences(chains):
     assert (failed.mean(axis=1) > 0.05).all() and ((diverging & ~failed).mean(axis=1) > 0.05).all()
     assert ((fields["ep_status"] == "not converged") == failed).all()
     assert_allclose(level.mean(), LEVEL.expect(ub=1, conditional=True), atol=0.12)
-    assert level.max() <= 1
+    assert level.max() <= 1 and mcmc.get_samples().keys() == {"level", "other", "mean"}
 
 
 def test_where_only_ep_ends_trajectories_the_record_is_the_divergences():
