@@ -69,18 +69,24 @@ def _timed(work):
     return time.perf_counter() - start, outputs
 
 
-def _run_here(workload, keywords):
-    module, name = workload.split(".")
-    work = getattr(importlib.import_module(f"benchmarks.{module}"), name)(**json.loads(keywords))
+def time_calls(work, budget=_BUDGET):
+    """Time `work` in this process, whose earlier peak of memory may hide that of the work."""
     before = _peak_bytes()
     first, outputs = _timed(work)
     peak = _peak_bytes() - before
     times = [first] if first > _SLOW and "jax" not in sys.modules else []
-    while times != [first] and (len(times) < 3 or sum(times) < _BUDGET):
-        times.append(_timed(work)[0])
-    outputs = {name: np.asarray(value).tolist() for name, value in outputs.items()}
-    warm = statistics.median(times)
-    print(json.dumps({"first": first, "warm": warm, "peak": peak, "outputs": outputs}))
+    while times != [first] and (len(times) < 3 or sum(times) < budget):
+        seconds, outputs = _timed(work)
+        times.append(seconds)
+    return Measurement(first, statistics.median(times), peak, outputs)
+
+
+def _run_here(workload, keywords):
+    module, name = workload.split(".")
+    work = getattr(importlib.import_module(f"benchmarks.{module}"), name)(**json.loads(keywords))
+    run = time_calls(work)
+    outputs = {name: np.asarray(value).tolist() for name, value in run.outputs.items()}
+    print(json.dumps({"first": run.first, "warm": run.warm, "peak": run.peak, "outputs": outputs}))
 
 
 if __name__ == "__main__":
