@@ -11,7 +11,7 @@ from ep_jax import trees
 from ep_jax.factors.base import Power
 from ep_jax.families import Distribution, Normal, NormalSite
 from ep_jax.families.entries import stored
-from ep_jax.families.normal import normal, normal_site
+from ep_jax.families.normal import normal
 from ep_jax.families.structured import BlockNormal, Independent, LowRankNormal, Structured, Vector
 from ep_jax.priors.base import Conditioned, OnWeights, Surrogate, Tracker
 from ep_jax.priors.dense.structure import floored
@@ -20,6 +20,7 @@ from ep_jax.priors.factorized.low_rank import Subspace
 from ep_jax.priors.factorized.means import System
 from ep_jax.priors.factorized.messages import Network, Round
 from ep_jax.priors.factorized.parts import Grouped, Parts, Singles, Table
+from ep_jax.priors.subtraction import centred
 from ep_jax.rows import Design
 
 
@@ -94,8 +95,7 @@ class Factorized(OnWeights):
     def equations(self, sites: NormalSite) -> tuple[Network, System]:
         """For the variances and for the means. In both, the sites are blurred by their `slack`."""
         assert self.parts is not None
-        own = normal_site(sites.precision, sites.precision_mean - sites.precision * self.centre)
-        own **= 1 / (1 + sites.precision * self.slack)
+        own = centred(sites, self.centre, self.slack)
         return Network(self.parts, own.precision, self.power), System(self.design, self.prior, own)
 
     def factorize(self, sites: NormalSite) -> Solved:
