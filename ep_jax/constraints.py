@@ -43,7 +43,7 @@ class Constraint:
         return names[0] if names else super().__reduce_ex__(protocol)
 
 
-real = Constraint("finite", lambda x: abs(x) < math.inf, 0.0)
+real = Constraint("finite", lambda x: (x > -math.inf) & (x < math.inf), 0.0)
 positive = Constraint(
     "positive and finite", lambda x: (x > 0) & (x < math.inf), 1.0, jnp.exp, jnp.log
 )

@@ -47,12 +47,15 @@ def as_floats(value: Numbers, name: str) -> Any:
 
 
 def _host_floats(value: Numbers) -> np.ndarray:
-    array = np.asarray(value)
+    # A table of numbers and booleans would become objects, which are converted one by one.
+    kinds = {getattr(own, "kind", "O") for own in np.ravel(getattr(value, "dtypes", ()))}
+    mixed = len(kinds) > 1 and kinds <= set("biuf")
+    array = value.to_numpy(np.float64, na_value=np.nan) if mixed else np.asarray(value)
     match array.dtype.kind:
         case "f":
-            floats = array.astype(np.float64 if array.itemsize > 4 else np.float32)
+            floats = _aligned(array, np.dtype(np.float64 if array.itemsize > 4 else np.float32))
         case "b" | "i" | "u":
-            floats = array.astype(np.float64)
+            floats = _aligned(array, np.dtype(np.float64))
         case "M":
             floats = (array - np.datetime64(0, "s")) / _DAY
         case "m":
@@ -62,6 +65,17 @@ def _host_floats(value: Numbers) -> np.ndarray:
         case _:
             raise TypeError(f"got entries of type {array.dtype}")
     return np.where(value.mask, np.nan, floats) if np.ma.isMaskedArray(value) else floats
+
+
+def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy on a boundary of 64 bytes, which JAX on the CPU takes over with no second copy."""
+    if array.size < 4096:
+        return array.astype(dtype)
+    space = np.empty(array.size + 64 // dtype.itemsize, dtype)
+    start = -space.ctypes.data % 64 // dtype.itemsize
+    copy = space[start : start + array.size].reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _number(entry: Any) -> float:

@@ -81,6 +81,21 @@ class Likelihood(eqx.Module):
         weights = [1.0 if factor.weight is None else factor.weight for factor in self.factors]
         return trees.replace(self, exponents=tuple(weights), power=1.0)
 
+    def thinned(self, rows: Int[np.ndarray, " k"]) -> "Likelihood":
+        """That of the sites `rows`, which rise."""
+
+        def taken(power: Power, own: np.ndarray) -> Power:
+            return trees.take(power, jnp.asarray(own)) if np.ndim(power) else power
+
+        parts = []
+        for (factor, start, stop), exponent in zip(self._spans(), self.exponents, strict=True):
+            if len(own := rows[(rows >= start) & (rows < stop)] - start):
+                parts.append((factor.take(jnp.asarray(own)), taken(exponent, own), len(own)))
+        fields = dict(
+            zip(("factors", "exponents", "counts"), zip(*parts, strict=True), strict=True)
+        )
+        return trees.replace(self, power=taken(self.power, rows), **fields)
+
     def scores(self, cavities: Distribution) -> Float[Array, " n"]:
         """Each row's log density under its cavity, whatever its weight and power."""
         tilted = trees.replace(self, exponents=(1.0,) * len(self.factors)).propose(cavities)[0]

@@ -1,10 +1,12 @@
 """What the engine asks of a prior."""
 
 import abc
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ep_jax.factors.base import Power
@@ -44,6 +46,19 @@ class Surrogate(eqx.Module):
     @abc.abstractmethod
     def cavities(self, sites: Any, marginals: Any, power: Power) -> Distribution:
         """The cavities under `sites`. `marginals` is the caller's guess of the marginals there."""
+
+
+class Pilot(NamedTuple):
+    """A few of very many rows, on which EP is solved first.
+
+    Attributes:
+        structure: of those rows alone. It is its own surrogate.
+        marginals: what every row sees, given sites for those.
+    """
+
+    rows: Int[np.ndarray, " k"]
+    structure: Any
+    marginals: Callable[[Any], Distribution]
 
 
 class Tracker(eqx.Module):
@@ -114,6 +129,10 @@ class Structure(eqx.Module):
     def sketch(self) -> Surrogate:
         """A surrogate that is roughly right anywhere, to find a start on."""
 
+    def pilot(self) -> Pilot | None:
+        """Rows that tell nearly as much as all do, if there are such."""
+        return None
+
     def variable(self, sites: Any, conditioned: Conditioned, factorization: Any) -> Distribution:
         """The mean and variance of what the prior is on. It is asked once, after the last sweep."""
         return conditioned.variable
@@ -162,7 +181,7 @@ class Prior(Declared):
 class Predictive(Prior):
     """A prior over a function, which can be asked about new inputs."""
 
-    def neighbour_covariance(self) -> Float[Array, ""]:
+    def neighbour_covariance(self, mask: Bool[Array, " n"] | None = None) -> Float[Array, ""]:
         """The typical covariance of a point with its most similar other, given lengthscales."""
         return jnp.ones((), dtype_of(self))
 

@@ -4,7 +4,7 @@ The iteration runs on the cavities' coordinates and not on the sites. So however
 extrapolates, each cavity is proper and each site is one that its factor proposed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -23,36 +23,56 @@ _LINEAR = 0.1
 _GROWTH = 1.5
 # No coordinate moves by more than this many of its natural units in one iteration.
 _REACH = 1.0
+# Log-concave factors on an exact surrogate converge as fast with less memory, and longer steps.
+_BOLD_DEPTH, _BOLD_REACH = 3, 4.0
+# With more coordinates than this, their history costs more than the iterations that it saves.
+_MANY = 2**16
+# Rounding has stopped a residual below this size that has not fallen for so many iterations.
+_SMALL, _IDLE = 0.01, 3
 
 
-class _State(NamedTuple):
-    """The iteration's memory. A `table` has three rows: the scaled residual, `x`, the residual.
+class _History(NamedTuple):
+    """A `table` has three rows: the scaled residual, `x`, the residual.
 
     Attributes:
         differences: of successive tables, combined so that their first rows are orthonormal.
         age: how many of the `differences` are in use.
-        size: the root mean square of the latest scaled residual.
-        share: of the residual, that is added to `x`.
-        best: the sites where `size` was `least`.
     """
 
-    x: Float[Array, " m"]
     table: Float[Array, "3 m"]
     differences: Float[Array, "3 depth m"]
     age: Int[Array, ""]
+
+
+class _State(NamedTuple):
+    """The iteration's memory.
+
+    Attributes:
+        scaled: the latest residual, in natural units.
+        size: its root mean square.
+        share: of the residual, that is added to `x`.
+        best: the sites where `size` was `least`, which is `idle` iterations ago.
+    """
+
+    x: Float[Array, " m"]
+    scaled: Float[Array, " m"]
+    history: _History | None
     size: Float[Array, ""]
     share: Float[Array, ""]
     best: Site
     least: Float[Array, ""]
+    idle: Int[Array, ""]
     iterations: Int[Array, ""]
+    going: Array
 
 
 def settle(
     likelihood: Likelihood, surrogate: Surrogate, cavities: Distribution, goal: Float[Array, ""]
 ) -> Site:
     """Sites near a fixed point on the surrogate, from `cavities`, to a residual of `goal`."""
-    power, start = likelihood.power, cavities.coordinates()[0]
-    slots = jnp.arange(_DEPTH)[:, None]
+    power, start, exact = likelihood.power, cavities.coordinates()[0], surrogate.exact
+    bold = exact and likelihood.log_concave
+    depth, reach = (_BOLD_DEPTH, _BOLD_REACH) if bold else (_DEPTH, _REACH)
 
     def iterate(last: _State) -> _State:
         now = cavities.at(last.x.reshape(start.shape))
@@ -61,41 +81,72 @@ def settle(
             surrogate.cavities(sites, tilted.matched, power).coordinates()[0].ravel() - last.x
         )
         units = now.coordinates()[1].ravel()
-        table = jnp.stack([residual / units, last.x, residual])
-        size = jnp.sqrt(matmul(table[0], table[0]) / start.size)
+        scaled = residual / units
+        size = jnp.sqrt(matmul(scaled, scaled) / start.size)
+        felt = _sensitivity(likelihood, now, sites) if exact else 1
 
         # Away from the fixed point the iteration is damped, more so each time it turns round.
-        plain = (size > _LINEAR) | (size > _GROWTH * last.size)
-        turned = matmul(table[0], last.table[0]) < 0
+        plain = (felt * size > _LINEAR) | (size > _GROWTH * last.size) | (last.history is None)
+        turned = matmul(scaled, last.scaled) < 0
+        if exact:
+            turned &= 2 * size > last.size
         share = jnp.minimum(last.share * jnp.where(plain, jnp.where(turned, 0.5, 1.3), 1), 1)
-        age = jnp.where(plain | (last.age >= _DEPTH), 0, last.age + 1)
+        history, move = last.history, share * residual
+        if history is not None:
+            history, mixed = _mixed(history, jnp.stack([scaled, last.x, residual]), plain)
+            move = mixed[1] + share * mixed[2] - last.x
+        x = last.x + move * (reach / jnp.maximum(felt * jnp.abs(move / units).max(), reach))
 
-        # Least squares over the differences, by one step of Gram-Schmidt an iteration.
-        differences = jnp.where(slots < age - 1, last.differences, 0)
-        new = table - last.table
-        new -= matmul(matmul(differences[0], new[0]), differences)
-        new *= lax.rsqrt(matmul(new[0], new[0]) + jnp.finfo(size.dtype).tiny)
-        differences = jnp.where(slots == age - 1, new[:, None], differences)
-        mixed = table - matmul(matmul(differences[0], table[0]), differences)
-
-        move = mixed[1] + share * mixed[2] - last.x
-        x = last.x + move * (_REACH / jnp.maximum(jnp.abs(move / units).max(), _REACH))
         better = (size < last.least) | (last.iterations == 0)
         best, least = trees.select(better, (sites, size), (last.best, last.least))
-        return _State(x, table, differences, age, size, share, best, least, last.iterations + 1)
+        idle, iterations = jnp.where(better, 0, last.idle + 1), last.iterations + 1
+        going = (iterations < _MOST_ITERATIONS) & (size > goal / (10 if exact else 1))
+        if exact:
+            # The gap at these sites is the next residual, which the latest rate foretells.
+            # That rate is too hopeful where it came from extrapolating.
+            rate = jnp.where(last.iterations == 0, 1, size / last.size) * (10 if history else 1)
+            going &= (size * rate > goal) & (size > 2 * now.rounding().mean())
+            going &= (least > _SMALL) | (idle < _IDLE)
+        return _State(x, scaled, history, size, share, best, least, idle, iterations, going)
 
-    infinity = jnp.asarray(jnp.inf, start.dtype)
+    infinity, zero = jnp.asarray(jnp.inf, start.dtype), jnp.zeros((), jnp.int32)
+    zeros = jnp.zeros((3, depth, start.size), start.dtype)
     first = _State(
         x=start.ravel(),
-        table=jnp.zeros((3, start.size), start.dtype),
-        differences=jnp.zeros((3, _DEPTH, start.size), start.dtype),
-        age=jnp.asarray(_DEPTH, jnp.int32),
+        scaled=zeros[0, 0],
+        history=None if bold and start.size > _MANY else _History(zeros[:, 0], zeros, zero + depth),
         size=infinity,
         share=jnp.ones_like(infinity),
         best=cavities.neutral(),
         least=infinity,
-        iterations=jnp.zeros((), jnp.int32),
+        idle=zero,
+        iterations=zero,
+        going=infinity > goal,
     )
-    return lax.while_loop(
-        lambda s: (s.iterations < _MOST_ITERATIONS) & (s.size > goal), iterate, first
-    ).best
+    return lax.while_loop(lambda state: state.going, iterate, first).best
+
+
+def _sensitivity(likelihood: Likelihood, cavities: Distribution, sites: Any) -> Float[Array, ""]:
+    """A cavity's deviation, in units of a typical site's own length scale.
+
+    Where many sites share few weights, cavities are narrow and can move far before sites change.
+    """
+    shares = jnp.abs((sites**likelihood.power).precision * cavities.covariance)
+    typical = (jnp.minimum(shares, 1).sum() + 0.1) / (likelihood.mask.sum() + 0.1)
+    return jnp.sqrt(jnp.minimum(typical, 1))
+
+
+def _mixed(last: _History, table: Float[Array, "3 m"], afresh: Array) -> tuple[_History, Array]:
+    """Least squares over the differences, by one step of Gram-Schmidt an iteration."""
+    depth = last.differences.shape[1]
+    slots, age = (
+        jnp.arange(depth)[:, None],
+        jnp.where(afresh | (last.age >= depth), 0, last.age + 1),
+    )
+    differences = jnp.where(slots < age - 1, last.differences, 0)
+    new = table - last.table
+    new -= matmul(matmul(differences[0], new[0]), differences)
+    new *= lax.rsqrt(matmul(new[0], new[0]) + jnp.finfo(table.dtype).tiny)
+    differences = jnp.where(slots == age - 1, new[:, None], differences)
+    mixed = table - matmul(matmul(differences[0], table[0]), differences)
+    return _History(table, differences, age), mixed

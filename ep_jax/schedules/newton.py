@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from ep_jax import trees
 from ep_jax.engine.problem import Problem
+from ep_jax.engine.resolution import default_tolerance
 from ep_jax.factors.base import Power
 from ep_jax.families import Distribution, Site
 from ep_jax.priors.base import Conditioned, Surrogate
@@ -35,12 +36,30 @@ def newton_target(
     # The error of the linearisation is about the squared gap, so solving further would be wasted.
     eps = float(jnp.finfo(gap.dtype).eps)
     goal = jnp.maximum(1e-3 * jnp.minimum(gap, 1) ** 2, max(1e-8, 8 * eps))
-    if sketch is None:
+    cavities = at[1].cavities
+    if isinstance(problem.structure, Surrogate) and problem.structure.exact:
+        surrogate, goal = response(), jnp.minimum(1e-3 * gap, default_tolerance(gap.dtype) / 3)
+        if sketch is not None and problem.likelihood.log_concave:
+            cavities = _piloted(problem, cavities, begun)
+    elif sketch is None:
         surrogate = response()
     else:
         surrogate = _Either(begun, trees.if_any(begun, response), sketch)
         goal = jnp.where(begun, goal, _ROUGH)
-    return settle(problem.likelihood, surrogate, at[1].cavities, goal)
+    return settle(problem.likelihood, surrogate, cavities, goal)
+
+
+def _piloted(problem: Problem, cavities: Distribution, begun: Bool[Array, ""]) -> Distribution:
+    """`cavities` once `begun`. Before that, the marginals given a few rows if those will do."""
+    if (pilot := problem.structure.pilot()) is None:
+        return cavities
+
+    def solved() -> Distribution:
+        few, first = problem.likelihood.thinned(pilot.rows), pilot.structure.marginals()
+        found = pilot.marginals(settle(few, pilot.structure, first, jnp.asarray(_ROUGH)))
+        return trees.select(found.is_proper().all(), found, cavities)
+
+    return lax.cond(begun, lambda: cavities, solved)
 
 
 class _Either(Surrogate):

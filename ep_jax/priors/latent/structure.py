@@ -1,5 +1,7 @@
 """The weight-space structure, as the engine sees it."""
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -37,6 +39,8 @@ class Latent(Structure, Surrogate):
     design: Design
     root: Root
     variances: Float[Array, " n"]
+
+    exact: ClassVar[bool] = True
 
     def __init__(self, mean: Float[Array, " d"], K: Float[Array, "d d"], design: Design) -> None:
         self.mean, self.K, self.design, self.root = mean, K, design, pivoted_root(K)

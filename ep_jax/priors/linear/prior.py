@@ -76,7 +76,7 @@ class Linear(Predictive):
         self.weights = checked_weights(weights, columns, self.outputs, places)
         self.by_group = isinstance(self.weights, Normal) and places is not None
         if self.by_group and not isinstance(places, Tracer):
-            self.by_group = len(self.weights.variance) == np.max(places) + 1
+            self.by_group = len(self.weights.variance) == int(np.max(places)) + 1
         self.groups = jax.device_put(places)
         self.offset, self.structure = offset, _as_form(structure, places)
         if self.structure is not None and outputs is not None:

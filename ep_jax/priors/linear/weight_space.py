@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -14,12 +15,15 @@ from ep_jax.families import Distribution, MultivariateNormal, Site
 from ep_jax.families.multivariate_normal import multivariate
 from ep_jax.families.normal import normal
 from ep_jax.linalg import diagonal, matmul, symmetric
-from ep_jax.priors.base import Conditioned, OnWeights, Surrogate, Tracker
+from ep_jax.priors.base import Conditioned, OnWeights, Pilot, Surrogate, Tracker
 from ep_jax.priors.linear.basis import Basis, basis_for
 from ep_jax.priors.linear.tracker import RootTracker
 from ep_jax.priors.linear.views import View
 from ep_jax.priors.subtraction import WithSpread
 from ep_jax.rows import Design
+
+# From this many rows on, EP is first solved on a pilot with at least so many rows a weight.
+_MANY_ROWS, _PILOT_ROWS = 2**15, 100
 
 
 class Solved(NamedTuple):
@@ -174,6 +178,24 @@ class WeightSpace(OnWeights, Surrogate):
             _, now, known = at
             start = now.marginals.mean, now.marginals / now.cavities, unmoved, known.spread
         return RootTracker(self.view, self.design, *start)
+
+    def pilot(self) -> Pilot | None:
+        count = max(_PILOT_ROWS * len(self.pivots), len(self.base) // 64, 1000)
+        if len(self.base) < max(4 * count, _MANY_ROWS):
+            return None
+        # At random, as rows are often sorted or periodic.
+        rows = np.sort(np.random.default_rng(0).choice(len(self.base), count, replace=False))
+        parts = self.design, self.offset, self.base, self.basis.features
+        design, offset, base, features = trees.take(parts, jnp.asarray(rows, jnp.int32))
+        basis = trees.replace(self.basis, features=features)
+        few = trees.replace(self, design=design, offset=offset, base=base, basis=basis)
+
+        def marginals(sites: Site) -> Distribution:
+            shift, spread, *_ = few.solve(sites)
+            mean = self.base + self.view.times(self.design, shift)
+            return self.view.marginals(self.design, mean, spread)
+
+        return Pilot(rows, few, marginals)
 
     def cavities(self, sites: Site, marginals: Any, power: Power) -> Distribution:
         shift, spread, *_ = self.solve(sites)
