@@ -18,9 +18,9 @@ def one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Resu
     name = type(options.schedule).__name__
     if options.init is not None or not is_one(options.power):
         raise ValueError(f"{name} makes one pass from the prior, and takes no init or power")
-    sites, log_normalizers = options.schedule.run(problem)
+    sites, log_normalizers, known, gaps = options.schedule.run(problem)
     log_evidence = log_normalizers.sum()
-    iterate = problem.evaluate(sites)
+    iterate = problem.evaluate_with(sites, known)
 
     seen, fixed = trees.frozen((iterate, problem))
     proper, errors = seen.conditioned.marginals.is_proper(), resolution.error(seen)
@@ -35,9 +35,8 @@ def one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Resu
     )
 
     one = jnp.ones((), jnp.int32)
-    least = seen.conditioned.cavities.least_precision().min()
-    energy = -trees.frozen(log_evidence)
-    record = Record(fixed.gaps(seen).max(), jnp.ones_like(least), one - 1, least, energy)
+    least = jnp.nanmin(seen.conditioned.cavities.least_precision())
+    gap = (fixed.gaps(seen) if gaps is None else trees.frozen(gaps)).max()
+    record = Record(gap, jnp.ones_like(least), one - 1, least, -trees.frozen(log_evidence))
     history = jax.tree.map(jnp.atleast_1d, record)
-    known = iterate.factorization
     return Result(problem.moments(iterate), log_evidence, known, status, one, history, one - 1)

@@ -83,9 +83,24 @@ class Iterative(Schedule):
         """The next move from `iterate`, which the sweep `last` led to, and the next state."""
 
 
+class Passed(NamedTuple):
+    """The end of one pass.
+
+    Attributes:
+        log_normalizers: each site's term in the schedule's own estimate of the log evidence.
+        factorization: what the structure finds `q` from.
+        gaps: for the history, or `None` to have them found by one more step at every site.
+    """
+
+    sites: Site
+    log_normalizers: Float[Array, " n"]
+    factorization: Any
+    gaps: Float[Array, " n"] | None = None
+
+
 class OnePass(Schedule):
     """A schedule that seeks no fixed point. It is differentiated through its pass."""
 
     @abc.abstractmethod
-    def run(self, problem: Problem) -> tuple[Site, Float[Array, " n"]]:
-        """The sites, and each one's term in the schedule's own estimate of the log evidence."""
+    def run(self, problem: Problem) -> Passed:
+        """Make the pass, from the prior."""

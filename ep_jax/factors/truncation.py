@@ -51,9 +51,11 @@ def above(a: Float[Array, ""]) -> Truncated:
 
     # Laplace's fraction for Mills' ratio: mean = x + t₁ with tₖ = k / (x + tₖ₊₁).
     x = jnp.where(far, a, start)
-    second = depth / (x + depth / (x + depth / x))
-    for k in range(depth - 1, 1, -1):
-        second = k / (x + second)
+    # x·tₖ is kept as a quotient of positive terms, since a chain of divisions is slow.
+    top, bottom, u = depth, 1, (1 / x) ** 2
+    for k in (depth, *range(depth, 1, -1)):
+        top, bottom = k * bottom, bottom + u * top
+    second = top / bottom / x
     excess = 1 / (x + second)
     variance = excess * (second - excess)
     log_mass = -x * x / 2 - LOG_ROOT_2PI - jnp.log(x + excess)

@@ -14,6 +14,7 @@ from ep_jax.engine.step import damp
 from ep_jax.factors.base import is_one, trusted
 from ep_jax.families import Site
 from ep_jax.priors.base import Tracker
+from ep_jax.priors.filter import FilterTracker
 
 # Updates are made on a tracker of about this many sites. The whole then absorbs them together,
 # which turns many passes over memory into one matrix product.
@@ -40,7 +41,9 @@ def visit(
     """Update the sites in `order`, `block` at a time. A site with an improper cavity is skipped."""
     n = likelihood.size
     block = min(block, n)
-    blocks = max(min(_GROUP, n) // block, 1)
+    # A filter is no cheaper on a few sites, so all of them are one group.
+    direct = isinstance(tracker, FilterTracker)
+    blocks = -(-n // block) if direct else max(min(_GROUP, n) // block, 1)
     # The order is padded with the index n, which changes nothing.
     groups = jnp.pad(order, (0, -n % (blocks * block)), constant_values=n).reshape(
         -1, blocks, block
@@ -69,7 +72,8 @@ def visit(
         visited = _merge_leading_axes(visited)
         return whole.absorb(indices, visited.sites / trees.take(sites, indices)), visited
 
-    visited = _merge_leading_axes(lax.scan(update_group, tracker, groups)[1])
+    update, parts = (update_block, (groups[0],) * 2) if direct else (update_group, groups)
+    visited = _merge_leading_axes(lax.scan(update, tracker, parts)[1])  # pyright: ignore
     return trees.take(
         visited, jnp.zeros_like(order).at[order].set(jnp.arange(n, dtype=order.dtype))
     )

@@ -3,6 +3,7 @@
 from jaxtyping import Array, Float
 
 from ep_jax.priors.base import OnWeights
+from ep_jax.priors.factorized.filtered import Filterable
 from ep_jax.priors.factorized.forms import Form
 from ep_jax.priors.factorized.structure import Factorized
 from ep_jax.priors.factorized.weights import Weights, in_form
@@ -13,4 +14,4 @@ def structure_of(
     design: Design, offset: Float[Array, " n"], weights: Weights, form: Form
 ) -> OnWeights:
     """For a prepared `design`, with sites on `design @ weights + offset`."""
-    return Factorized(design, offset, in_form(weights, form))
+    return Filterable(Factorized(design, offset, in_form(weights, form)))

@@ -20,6 +20,7 @@ from ep_jax.priors.factorized.low_rank import Subspace
 from ep_jax.priors.factorized.means import System
 from ep_jax.priors.factorized.messages import Network, Round
 from ep_jax.priors.factorized.parts import Grouped, Parts, Singles, Table
+from ep_jax.priors.factorized.trackers import tracker_of
 from ep_jax.priors.subtraction import centred
 from ep_jax.rows import Design
 
@@ -197,8 +198,6 @@ class Factorized(OnWeights):
         return jnp.maximum(jnp.abs(moves), jnp.abs(growth)).max()
 
     def tracker(self, at: tuple[NormalSite, Conditioned, Solved] | None) -> Tracker:
-        from ep_jax.priors.factorized.trackers import tracker_of
-
         q = self.prior if at is None else self._q(at[0], at[2])
         return tracker_of(self.design, self.offset, _shown(q), at)
 
