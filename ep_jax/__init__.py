@@ -1,6 +1,6 @@
 """Expectation propagation in JAX."""
 
-from ep_jax import constraints, factors, kernels, schedules
+from ep_jax import constraints, factors, kernels, models, schedules
 from ep_jax.engine.step import cavity, divide, project, tilt, update
 from ep_jax.factors import Tilted
 from ep_jax.failure import InferenceError
@@ -39,6 +39,7 @@ __all__ = [
     "infer",
     "kernels",
     "log_evidence",
+    "models",
     "project",
     "schedules",
     "sweep",
