@@ -88,8 +88,8 @@ def _by_quadrature(a: Array, width: Array) -> Truncated:
 def _by_difference(a: Array, width: Array) -> Truncated:
     """The tail above `a` less the tail above `a + width`: a mixture with a negative weight."""
     # Ends that are further apart than this leave nothing in the second tail.
+    kept, cut = above(a), above(jnp.minimum(a + width, jnp.maximum(a, 0) + _NOTHING))
     width = jnp.minimum(width, jnp.maximum(-a, 0) + _NOTHING)
-    kept, cut = above(a), above(a + width)
     # In the tail both log masses are large, so their difference is taken on paper.
     hazards = jnp.where(a > 0, kept.mean, 1) / jnp.where(a > 0, cut.mean, 1)
     log_share = jnp.where(

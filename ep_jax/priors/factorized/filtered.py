@@ -10,7 +10,7 @@ from ep_jax.factors.base import Power
 from ep_jax.families import Distribution, Normal, NormalSite
 from ep_jax.families.normal import normal
 from ep_jax.families.structured import Independent
-from ep_jax.priors.base import Conditioned, OnWeights, Surrogate
+from ep_jax.priors.base import Conditioned, OnWeights, Pilot, Surrogate
 from ep_jax.priors.filter import Absorbed, Filtered, FilterTracker
 from ep_jax.rows import Design
 
@@ -67,6 +67,9 @@ class Filterable(OnWeights):
 
     def kept(self, sites: NormalSite, factorization: Any) -> Any:
         return self.inner.kept(sites, factorization)
+
+    def pilot(self) -> Pilot | None:
+        return self.inner.pilot()
 
     def marginals(self) -> Distribution:
         return self.inner.marginals()
