@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ep_jax import trees
 from ep_jax.engine import progress, resolution
+from ep_jax.engine.groups import Group
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.engine.schedule import Iterative, Move, Record
 from ep_jax.engine.status import Code, Status
@@ -33,6 +34,8 @@ class Run(NamedTuple):
     status: Status
     sweeps: Int[Array, ""]
     history: Record
+    unfinished: Bool[Array, ""]
+    """Whether its group gave up, so that it has to be run again."""
 
 
 class _Attempt(NamedTuple):
@@ -65,6 +68,7 @@ def iterate_to_fixed_point(
     budget: Int[Array, ""] | None,
     show_progress: bool,
     key: PRNGKeyArray | None,
+    group: Group,
 ) -> Run:
     """Sweep from `sites` until the moments match. Nothing is done unless `valid`.
 
@@ -118,7 +122,7 @@ def iterate_to_fixed_point(
         energy = jnp.where(jnp.isnan(move.energy), -log_evidence, move.energy)
         record = Record(gap, move.step_size * share, shortened, -widest, energy)
         if show_progress:
-            progress.report("sweeps", sweeps, "gap", gap, running)
+            progress.report("sweeps", sweeps, "gap", gap, running, group.whole)
         outcome = sweeps, strikes, converged, running
         return _State(attempt, schedule_state, record, log_evidence, *outcome)
 
@@ -136,13 +140,14 @@ def iterate_to_fixed_point(
         converged=jnp.array(False),
         running=valid,
     )
-    last, history = _scan(sweep, first, max_sweeps + uncounted)
+    last, history = _scan(sweep, first, max_sweeps + uncounted, group)
 
     iterate, sweeps = last.attempt.iterate, jnp.maximum(last.sweeps, 0)
     idle = last.record._replace(step_size=0, shortened=0)
     history = jax.tree.map(lambda x: x[uncounted : uncounted + max_sweeps], history)
     history = trees.select(jnp.arange(max_sweeps) < sweeps, history, idle)
-    return Run(iterate, last.log_evidence, _status(problem, last, valid), sweeps, history)
+    status = _status(problem, last, valid)
+    return Run(iterate, last.log_evidence, status, sweeps, history, last.running)
 
 
 def _typed(tree: Any, dtype: jnp.dtype) -> Any:
@@ -177,8 +182,10 @@ def _advance(problem: Problem, last: _Attempt, target: Site, running: Bool[Array
     )
 
 
-def _scan(sweep: Callable[[_State], _State], first: _State, most: int) -> tuple[_State, Record]:
-    """Sweep while the run goes on, and stack the records. Under `vmap`, until the batch is done."""
+def _scan(
+    sweep: Callable[[_State], _State], first: _State, most: int, group: Group
+) -> tuple[_State, Record]:
+    """Sweep while the run goes on, and stack the records."""
     width = min(most, _SWEEPS_A_STEP)
 
     def recorded_sweep(carry: tuple[_State, Record, Array]) -> tuple[_State, Record, Array]:
@@ -190,7 +197,7 @@ def _scan(sweep: Callable[[_State], _State], first: _State, most: int) -> tuple[
     def step(state: _State, _: Any) -> tuple[_State, Record]:
         records = jax.tree.map(lambda x: jnp.zeros(width, x.dtype), state.record)
         state, records, _ = lax.while_loop(
-            lambda carry: carry[0].running & (carry[2] < width),
+            lambda carry: group.goes_on(carry[0].running, carry[0].sweeps + 1) & (carry[2] < width),
             recorded_sweep,
             (state, records, jnp.zeros((), jnp.int32)),
         )

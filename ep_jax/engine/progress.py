@@ -3,14 +3,19 @@
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int, Real
 from tqdm.auto import tqdm
 
 _bars: dict[str, tqdm] = {}
 
 
 def report(
-    unit: str, count: Int[Array, ""], name: str, value: Float[Array, ""], running: Bool[Array, ""]
+    unit: str,
+    count: Int[Array, ""],
+    name: str,
+    value: Real[Array, ""],
+    running: Bool[Array, ""],
+    wanted: Bool[Array, ""] | bool = True,
 ) -> None:
     """Show `count` units done and a named value. A batch shows its largest of each, in one bar."""
 
@@ -23,7 +28,8 @@ def report(
         if not running:
             _bars.pop(unit).close()
 
-    jax.debug.callback(show, _largest(count), _largest(value), eqxi.unvmap_any(running))
+    state = _largest(count), _largest(value), eqxi.unvmap_any(running)
+    jax.lax.cond(wanted, lambda: jax.debug.callback(show, *state), lambda: None)
 
 
 @jax.custom_batching.custom_vmap

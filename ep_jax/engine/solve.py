@@ -1,12 +1,12 @@
 """A whole run under `jit`: from a prior and factors to a differentiable result."""
 
 import equinox as eqx
-import jax
 from jaxtyping import Array, Bool, Float
 
 from ep_jax import constraints, trees
 from ep_jax.compilation import compiled
 from ep_jax.engine import derivatives, resolution
+from ep_jax.engine.groups import Group, in_groups
 from ep_jax.engine.loop import iterate_to_fixed_point
 from ep_jax.engine.one_pass import one_pass
 from ep_jax.engine.problem import Problem
@@ -38,7 +38,7 @@ def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
         return one_pass(problem, options, valid)
     problem, options = trees.frozen((problem, options))
 
-    def loop() -> Result:
+    def loop(group: Group) -> tuple[Result, Bool[Array, ""]]:
         assert isinstance(options.schedule, Iterative)
         found = iterate_to_fixed_point(
             problem,
@@ -50,17 +50,13 @@ def run(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Result:
             budget=options.budget,
             show_progress=options.progress,
             key=options.key,
+            group=group,
         )
         moments, known = problem.moments(found.iterate), found.iterate.factorization
         record = found.status, found.sweeps, found.history, resolution.held(found.iterate)
-        return Result(moments, found.log_evidence, known, *record)
+        return Result(moments, found.log_evidence, known, *record), found.unfinished
 
-    if not problem.structure.costly or options.progress or jax.default_backend() != "cpu":
-        return loop()
-    # On the CPU, `vmap` runs costly problems in turn, which is twice as fast: each stays in the
-    # cache and stops at its own last sweep. The closure's arrays must be arguments for that.
-    arrays, rest = eqx.partition(eqx.filter_closure_convert(loop), eqx.is_array)
-    return jax.custom_batching.sequential_vmap(lambda own: eqx.combine(own, rest)())(arrays)
+    return in_groups(loop, problem, options.progress)
 
 
 def differentiable(problem: Problem, options: Options, result: Result) -> Result:

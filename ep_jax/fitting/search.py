@@ -1,6 +1,7 @@
 """The loop of a minimisation. It evaluates in one place, so EP is compiled into it once."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ep_jax import trees
 from ep_jax.engine import progress
+from ep_jax.engine.groups import Group, in_groups
 from ep_jax.engine.result import Result
 from ep_jax.families import Site
 from ep_jax.fitting.objective import Objective, Vector
@@ -106,6 +108,13 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
 
     Each run of EP begins at the current point's sites.
     """
+    search = functools.partial(_search, objective, method, max_steps)
+    return in_groups(search, objective.problem(objective.start())[0], objective.options.progress)
+
+
+def _search(
+    objective: Objective, method: Method, max_steps: Int[ArrayLike, ""], group: Group
+) -> tuple[Found, Bool[Array, ""]]:
     start, sites, bounded = objective.start(), objective.first_sites(), objective.bounded()
     second_start = rescaled(objective, start)
     two_starts = (jnp.abs(second_start - start) > 0).any()
@@ -119,7 +128,8 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
     def advance(state: _State) -> _State:
         last = state.found
         evaluate = jax.value_and_grad(objective, has_aux=True)
-        (value, result), gradient = evaluate(state.trial, state.sites, state.budget)
+        # A finished member of a group still takes the others' steps, and must not slow them.
+        (value, result), gradient = evaluate(state.trial, state.sites, state.running * state.budget)
         trial, failed = Point(state.trial, value, gradient), ~result.status.ok
         unresolved = result.status == "unresolved"
 
@@ -153,7 +163,7 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
         going = point.usable & ~converged & ~ended & (steps < max_steps)
         running = state.running & (going | waiting)
         if objective.options.progress:
-            progress.report("steps", found.steps, "objective", -point.value, running)
+            progress.report("steps", found.steps, "objective", -point.value, running, group.whole)
         following = trees.select(
             waiting,
             (state.sites, second_start, state.method_state),
@@ -169,4 +179,5 @@ def minimize(objective: Objective, method: Method, max_steps: Int[ArrayLike, ""]
     blank = trees.zeros_for(lambda: objective(start, sites)[1])
     found = Found(nowhere(start), blank, zero, zero, zero, no)
     first = _State(found, sites, start, method.init(start), infinity, zero, no, zero + most, ~no)
-    return lax.while_loop(lambda state: state.running, advance, first).found
+    last = lax.while_loop(lambda s: group.goes_on(s.running, s.found.evaluations), advance, first)
+    return last.found, last.running
