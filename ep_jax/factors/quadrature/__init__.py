@@ -54,8 +54,7 @@ def _integrate_block(describe: Callable[[Any, Any], Integrand], shared: Any, row
     example = describe(shared, jax.tree.map(lambda x: x[0], rows))
     proper = jax.vmap(lambda row: describe(shared, row).cavity.is_proper())(rows)
 
-    # Chunks are a small share of the block, yet large enough to keep the device's cores busy.
-    many = max(len(proper) // 16, 256 if jax.default_backend() == "cpu" else 2**15)
+    many = _chunk_size(len(proper))
     few = max(many // 128, 16)
 
     def pending(table: Float[Array, "n fields"]) -> Bool[Array, " n"]:
@@ -78,6 +77,14 @@ def _integrate_block(describe: Callable[[Any, Any], Integrand], shared: Any, row
     table = jnp.full((len(proper), width), jnp.nan, windows.mode.dtype)
     table = lax.fori_loop(0, len(ladder_for(example).start), climb, table)
     return _unpack(where_pending(pending(table), jax.vmap(slow), (rows, windows.mode), table, few))
+
+
+def _chunk_size(count: int) -> int:
+    """A small share of the sites, yet enough to keep the device's cores busy."""
+    if jax.default_backend() != "cpu":
+        return max(count // 16, 2**15)
+    # XLA splits a pass over more than 20 sites among threads, which pays only from about 128 on.
+    return max(count // 16, 256) if count > 128 else -(-count // -(-count // 20))
 
 
 def _pack(integral: Integral) -> Float[Array, " fields"]:
