@@ -1,6 +1,7 @@
 """Expectation propagation in JAX."""
 
 from ep_jax import constraints, factors, kernels, models, schedules
+from ep_jax.batch import batch
 from ep_jax.engine.step import cavity, divide, project, tilt, update
 from ep_jax.factors import Tilted
 from ep_jax.failure import InferenceError
@@ -29,6 +30,7 @@ __all__ = [
     "Posterior",
     "Rows",
     "Tilted",
+    "batch",
     "cavity",
     "constrain",
     "constraints",

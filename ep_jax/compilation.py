@@ -7,16 +7,31 @@ from typing import Any, TypeVar, cast
 import equinox as eqx
 import jax
 from jax.core import eval_context
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import get_opaque_trace_state, take_current_trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # jaxlib 0.10 has two code generators for the CPU. The older one compiles a sweep's many small
 # kernels in half the time, and they run as fast. Later versions have only the newer one.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else None
+OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else None
 
 with eval_context():
     _EAGER = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way."""
+    return get_opaque_trace_state() == _EAGER
+
+
+def _is_outermost() -> bool:
+    """Whether a `jit` that is called now will be compiled on its own. `vmap` stages nothing."""
+    if is_eager():
+        return True
+    with take_current_trace() as trace:
+        while type(trace).__name__ == "BatchTrace":
+            trace = trace.parent_trace
+        return type(trace).__name__ == "EvalTrace"
 
 
 def compiled(fn: F) -> F:
@@ -29,14 +44,14 @@ def compiled(fn: F) -> F:
     flat_fn.__name__ = fn.__name__
     nested = jax.jit(flat_fn, static_argnums=(1, 2))
     # Only the outermost `jit` may set compiler options.
-    outermost = jax.jit(flat_fn, static_argnums=(1, 2), compiler_options=_OPTIONS)
+    outermost = jax.jit(flat_fn, static_argnums=(1, 2), compiler_options=OPTIONS)
 
     @functools.wraps(fn)
     def call(*args: Any) -> Any:
         leaves, structure = jax.tree.flatten(args)
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         others = tuple(leaf if x is None else None for x, leaf in zip(arrays, leaves, strict=True))
-        jitted = outermost if get_opaque_trace_state() == _EAGER else nested
+        jitted = outermost if _is_outermost() else nested
         return jitted(arrays, structure, others)
 
     return cast(F, call)

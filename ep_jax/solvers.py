@@ -12,22 +12,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Jaxpr, Primitive
 from jaxtyping import Array, Float
 
-from ep_jax import small
+from ep_jax import programs, small
 from ep_jax.linalg import diagonal, matmul, on_diagonal, symmetric, with_diagonal
 
 # The sizes up to which written-out arithmetic beats LAPACK on a batch.
 _SMALL = 8
 _SMALL_EIGEN = 5
+_BATCHES_BLOCK = jax.__version_info__ < (0, 12)
 
 
 def in_turn(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, which `vmap` turns into a loop where a batch could hang. It cannot be transposed."""
-    if jax.__version_info__ >= (0, 12):
+    if not _BATCHES_BLOCK:
         return fn
     looped = jax.custom_batching.sequential_vmap(fn)
     return lambda *arrays: lax.platform_dependent(*arrays, cpu=looped, default=fn)
+
+
+def may_hang(jaxpr: Jaxpr) -> bool:
+    """Whether a program calls LAPACK outside `in_turn`, so that two batches must not overlap."""
+    calls = [value for value in vars(lax.linalg).values() if isinstance(value, Primitive)]
+    bare = programs.equations(jaxpr, lambda e: not e.params.get("branches_platforms"))
+    return _BATCHES_BLOCK and any(equation.primitive in calls for equation in bare)
 
 
 def _by_size(A: Array, written_out: Any, lapack: Any, limit: int = _SMALL) -> Callable[..., Any]:
