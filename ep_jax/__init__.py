@@ -8,7 +8,7 @@ from ep_jax.failure import InferenceError
 from ep_jax.families import MultivariateNormal, Normal
 from ep_jax.fields import field
 from ep_jax.fit import fit
-from ep_jax.fitting.parameters import constrain, unconstrain
+from ep_jax.fitting.parameters import constrain, trainable, unconstrain
 from ep_jax.infer import infer, log_evidence, sweep
 from ep_jax.posterior import Posterior
 from ep_jax.priors.factorized.forms import LowRank
@@ -46,6 +46,7 @@ __all__ = [
     "schedules",
     "sweep",
     "tilt",
+    "trainable",
     "unconstrain",
     "update",
 ]

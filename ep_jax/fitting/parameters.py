@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from ep_jax import constraints, trees
 from ep_jax.constraints import Constraint
 from ep_jax.factors import Factor
 from ep_jax.fields import Leaf, leaves
+from ep_jax.inputs import cast, concrete, dtype_of
+from ep_jax.priors.base import Prior
 
 T = TypeVar("T")
 
@@ -70,8 +73,19 @@ def unconstrain(model: T) -> T:
     >>> print(free.lengthscale, f"{ep.constrain(free).variance:.1f}")
     0.0 4.0
     """
+    model = _strongly_typed(model)
     values = jax.tree.leaves(model)
     return trees.put(model, {i: c.unconstrain(values[i]) for i, c in learned(model).items()})
+
+
+def _strongly_typed(model: T) -> T:
+    """An optimiser's updates would fix the types of Python's numbers, and compile its step anew."""
+
+    def typed(part: Any) -> Any:
+        dtype = dtype_of(part if isinstance(part, Prior) else model)
+        return jax.tree.map(lambda x: cast(x, dtype) if getattr(x, "weak_type", 0) else x, part)
+
+    return jax.tree.map(typed, model, is_leaf=lambda node: isinstance(node, Prior))
 
 
 def constrain(free: T) -> T:
@@ -83,9 +97,38 @@ def constrain(free: T) -> T:
     True False
     """
     values = jax.tree.leaves(free)
-    changed = {i: _constrained(jnp.asarray(values[i]), c) for i, c in learned(free).items()}
+    changed = {i: _constrained(values[i], c) for i, c in learned(free).items()}
     return trees.put(trees.frozen(free), changed)
 
 
 def _constrained(free: Array, constraint: Constraint) -> Array:
+    if constraint is constraints.real:
+        # It may be a network's setting, such as a dropout rate, which must stay a Python float.
+        return free
     return constraint.constrain(jnp.where(jnp.isinf(free), jax.lax.stop_gradient(free), free))
+
+
+def trainable(free: T, fixed: Callable[[Any], Any] | None = None) -> T:
+    """For a tree from `unconstrain`: True at each array that `fit` would learn, and else False.
+
+    It is a filter for `equinox.partition`. An optimiser that sees only those arrays cannot move
+    the data, as weight decay does in spite of a zero gradient.
+
+    Args:
+        fixed: `lambda model: (...)`, which returns more leaves or modules to hold.
+
+    >>> flags = ep.trainable(ep.unconstrain(ep.GP(ep.kernels.RBF(), [0, 1])))
+    >>> flags.kernel.lengthscale, flags.X
+    (True, False)
+    """
+    places = learned((free,), fixed)
+    flags = [
+        place in places and eqx.is_array(value) and not _on_boundary(value)
+        for place, value in enumerate(jax.tree.leaves(free))
+    ]
+    return jax.tree.unflatten(jax.tree.structure(free), flags)
+
+
+def _on_boundary(free: Array) -> bool:
+    known = concrete(free)
+    return isinstance(known, np.ndarray) and bool(np.isinf(known).all())

@@ -43,12 +43,13 @@ def rescaled(objective: Objective, x: Vector) -> Vector:
 
 def _lengthened(objective: Objective, x: Vector, direction: Vector) -> Vector:
     """If no point is correlated with any other, lengthen until most have a close neighbour."""
+    mask = objective.problem(x)[0].likelihood.mask
 
     def closeness(shift: Array) -> Array:
         model = trees.put(objective.model, objective.values(x + shift * direction))
         prior = arguments.model(*model)[0]
         assert isinstance(prior, Predictive)
-        return prior.neighbour_covariance()
+        return prior.neighbour_covariance(mask)
 
     def further(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         # The first pass finds the limit, so that the kernel is compiled once.
