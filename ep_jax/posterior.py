@@ -20,7 +20,7 @@ from ep_jax.engine.schedule import Record
 from ep_jax.engine.status import Code, Status
 from ep_jax.factors import Factor
 from ep_jax.failure import InferenceError, explain
-from ep_jax.families import Distribution
+from ep_jax.families import Distribution, Normal
 from ep_jax.fields import validate
 from ep_jax.inputs import Numbers, concrete, dtype_of
 from ep_jax.priors.base import Predictive, Prior
@@ -85,7 +85,10 @@ class Posterior(eqx.Module):
     @property
     def covariance(self) -> Array:
         """Costs N³ for a dense prior."""
-        return self.q.covariance
+        q = self.q
+        if isinstance(q, Normal) and len(q.batch_shape) > self.status.code.ndim:
+            return q.variance[..., None] * jnp.eye(q.batch_shape[-1], dtype=q.variance.dtype)
+        return q.covariance
 
     @property
     def q(self) -> Any:
@@ -158,7 +161,7 @@ class Posterior(eqx.Module):
         Several functions each get an entry of the last axis, as in `mean`.
         """
         q = self.q if at is None else self.predict(at, full_covariance=True, **per_row)
-        draws = _sample(q, key, arguments.count(n, "n"))
+        draws = _sample(q, key, arguments.count(n, "n"), self.status.code.ndim)
         event = self.prior.event_shape if isinstance(self.prior, Predictive) else ()
         return draws.reshape(*draws.shape[:-1], -1, *event) if event else draws
 
@@ -289,5 +292,5 @@ def _leave_one_out(prior: Prior, factors: tuple[Factor, ...], result: Result) ->
 
 
 @compiled
-def _sample(q: Distribution, key: PRNGKeyArray, n: int) -> Array:
-    return jnp.moveaxis(q.sample(key, n), 0, len(q.batch_shape))
+def _sample(q: Distribution, key: PRNGKeyArray, n: int, batch_axes: int) -> Array:
+    return jnp.moveaxis(q.sample(key, n), 0, batch_axes)
