@@ -34,6 +34,11 @@ def _is_outermost() -> bool:
         return type(trace).__name__ == "EvalTrace"
 
 
+def _opaque(x: jax.Array) -> jax.Array:
+    """XLA would take minutes to fold large data that a caller's `jit` closes over."""
+    return jax.lax.optimization_barrier(x) if isinstance(x.size, int) and x.size >= 1024 else x
+
+
 def compiled(fn: F) -> F:
     """`fn` under `jit`, with every argument leaf that is not an array held static."""
 
@@ -41,8 +46,11 @@ def compiled(fn: F) -> F:
         leaves = [other if x is None else x for x, other in zip(arrays, others, strict=True)]
         return fn(*jax.tree.unflatten(structure, leaves))
 
-    flat_fn.__name__ = fn.__name__
-    nested = jax.jit(flat_fn, static_argnums=(1, 2))
+    def nested_fn(arrays: list[Any], structure: Any, others: tuple[Any, ...]) -> Any:
+        return flat_fn(jax.tree.map(_opaque, arrays), structure, others)
+
+    flat_fn.__name__ = nested_fn.__name__ = fn.__name__
+    nested = jax.jit(nested_fn, static_argnums=(1, 2))
     # Only the outermost `jit` may set compiler options.
     outermost = jax.jit(flat_fn, static_argnums=(1, 2), compiler_options=OPTIONS)
 
