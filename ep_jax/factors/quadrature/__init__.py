@@ -13,8 +13,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ep_jax import trees
+from ep_jax.chunks import in_blocks
 from ep_jax.factors.quadrature.breaks import with_moving_breaks
-from ep_jax.factors.quadrature.chunks import in_blocks, where_pending
+from ep_jax.factors.quadrature.chunks import where_pending
 from ep_jax.factors.quadrature.integrand import Integral, Integrand, accuracy
 from ep_jax.factors.quadrature.jacobian import by_site_jacobians
 from ep_jax.factors.quadrature.panels import panels

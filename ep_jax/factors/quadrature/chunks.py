@@ -14,25 +14,6 @@ from ep_jax import trees
 T = TypeVar("T")
 
 
-def in_blocks(work: Callable[[Any], T], rows: Any, most: int) -> T:
-    """`work` on equal blocks of `rows`, one after another."""
-    count = len(jax.tree.leaves(rows)[0])
-    if count <= most:
-        return work(rows)
-    blocks = -(-count // most)
-    size = -(-count // blocks)
-
-    def place(block: Array, results: T) -> T:
-        # The last block overlaps the one before it, which spares padding and its copies.
-        start = jnp.minimum(block * size, count - size)
-        part = work(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
-        return jax.tree.map(
-            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, part
-        )
-
-    return lax.fori_loop(0, blocks, place, trees.zeros_for(lambda: work(rows)))
-
-
 def where_pending(
     pending: Bool[Array, " n"], work: Callable[[Any, Array], T], rows: Any, known: T, size: int
 ) -> T:
