@@ -35,8 +35,8 @@ def _is_outermost() -> bool:
 
 
 def _opaque(x: jax.Array) -> jax.Array:
-    """XLA would take minutes to fold large data that a caller's `jit` closes over."""
-    return jax.lax.optimization_barrier(x) if isinstance(x.size, int) and x.size >= 1024 else x
+    """XLA would spend up to minutes folding masks and data that are constant in a caller's `jit`."""
+    return jax.lax.optimization_barrier(x) if x.ndim else x
 
 
 def compiled(fn: F) -> F:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 # A group holds up to this many numbers, which a kernel gets through in about the time that it takes
 # to start. So the slowest problem's steps cost little more in a group than they would alone.
-_CPU_ENTRIES = 2**13
+_CPU_ENTRIES = 2**11
 _ACCELERATOR_ENTRIES = 2**19
 
 
