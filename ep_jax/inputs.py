@@ -53,9 +53,9 @@ def _host_floats(value: Numbers) -> np.ndarray:
     array = value.to_numpy(np.float64, na_value=np.nan) if mixed else np.asarray(value)
     match array.dtype.kind:
         case "f":
-            floats = _aligned(array, np.dtype(np.float64 if array.itemsize > 4 else np.float32))
+            floats = aligned_copy(array, np.dtype(np.float64 if array.itemsize > 4 else np.float32))
         case "b" | "i" | "u":
-            floats = _aligned(array, np.dtype(np.float64))
+            floats = aligned_copy(array, np.dtype(np.float64))
         case "M":
             floats = (array - np.datetime64(0, "s")) / _DAY
         case "m":
@@ -67,7 +67,7 @@ def _host_floats(value: Numbers) -> np.ndarray:
     return np.where(value.mask, np.nan, floats) if np.ma.isMaskedArray(value) else floats
 
 
-def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy on a boundary of 64 bytes, which JAX on the CPU takes over with no second copy."""
     if array.size < 4096:
         return array.astype(dtype)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from ep_jax import chunks, trees
 from ep_jax.fields import Declared, Rule, field
-from ep_jax.inputs import Numbers, as_floats, concrete
+from ep_jax.inputs import Numbers, aligned_copy, as_floats, concrete
 from ep_jax.linalg import contracted, matmul
 
 # Products with a matrix are reduced in chunks of this many entries, which stay in the cache.
@@ -109,7 +109,9 @@ class Rows(Design):
                 f"Rows: values must broadcast to the shape {shape} of indices, "
                 f"but has shape {np.shape(values)}"
             ) from None
-        self.indices, self.values = (x if x.ndim == 2 else x[:, None] for x in (indices, values))
+        indices, self.values = (x if x.ndim == 2 else x[:, None] for x in (indices, values))
+        with jax.ensure_compile_time_eval():
+            self.indices = jax.device_put(indices)
         self.size = int(size)
 
     def relations(self) -> Iterator[Rule]:
@@ -158,10 +160,7 @@ class Rows(Design):
         if self.size <= 4 * width:
             return trees.build(Matrix, entries=self.dense())
         # An item against itself must give exact zeros, as its site may be arbitrarily strong.
-        same = jnp.equal(*self._pairs())
-        first = jnp.argmax(same, axis=2) == jnp.arange(width)
-        totals = jnp.where(same, self.values[:, None], 0).sum(axis=2)
-        return trees.replace(self, values=jnp.where(first, totals, 0))
+        return trees.replace(self, values=_merged(self.indices, self.values))
 
     def _pairs(self) -> tuple[Int[Array, "n k 1"], Int[Array, "n 1 k"]]:
         return self.indices[:, :, None], self.indices[:, None]
@@ -203,6 +202,24 @@ class Matrix(Design):
         return self
 
 
+def _merged(indices: Int[Array, "n k"], values: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """The values, where one of a row's entries in each column has their total and the rest zero."""
+    places = jnp.arange(width := indices.shape[1])
+    if width <= 32:
+        # Written out, the comparisons fuse into one pass.
+        same = [indices == indices[:, k, None] for k in range(width)]
+        terms = [jnp.where(same[k], values[:, k, None], 0) for k in range(width)]
+        later = jax.tree.reduce(jnp.logical_or, [same[k] & (places > k) for k in range(width)])
+        return jnp.where(later, 0, jax.tree.reduce(jnp.add, terms))
+
+    def one_row(columns: Array, entries: Array) -> Array:
+        order = jnp.argsort(columns)
+        first = order[jnp.searchsorted(columns[order], columns)]
+        return jnp.zeros_like(entries).at[first].add(entries)
+
+    return jax.vmap(one_row)(indices, values)
+
+
 def _summed(add: Callable[..., Array], design: Design, weights: Array, most: int) -> Array:
     """A D × D matrix, to which `add` adds the weighted terms of at most `most` rows at a time."""
     zeros = jnp.zeros((design.shape[1],) * 2, weights.dtype)
@@ -237,6 +254,9 @@ def as_design(matrix: Any, name: str) -> Design:
 
 def _from_compressed(matrix: Any) -> Rows:
     lengths = np.diff(matrix.indptr)
+    if lengths.size and 0 < lengths.min() == lengths.max():
+        entries = (x[: matrix.nnz].reshape(len(lengths), -1) for x in (matrix.indices, matrix.data))
+        return Rows(*entries, size=matrix.shape[1])
     stored = np.arange(lengths.max(initial=1)) < lengths[:, None]
     indices, values = np.zeros(stored.shape, np.int32), np.zeros(stored.shape, matrix.dtype)
     indices[stored], values[stored] = matrix.indices, matrix.data
@@ -254,7 +274,11 @@ def as_integers(value: Numbers, name: str, missing: int | None = None) -> Any:
         value = value if missing is None else jnp.where(jnp.isnan(value), missing, value)
         whole = jnp.asarray(value).astype(jnp.int32)
         return jnp.where(whole == value, whole, _INT32.min)
-    floats = np.asarray(as_floats(np.asarray(value) if isinstance(value, Array) else value, name))
+    given = np.asarray(value) if isinstance(value, Array) else value
+    integers = type(given) is np.ndarray and given.dtype.kind in "iu"
+    if integers and given.min(initial=0) > _INT32.min and given.max(initial=0) <= _INT32.max:
+        return aligned_copy(given, np.dtype(np.int32))
+    floats = np.asarray(as_floats(given, name))
     floats = floats if missing is None else np.where(np.isnan(floats), missing, floats)
     whole = np.atleast_1d((floats == np.floor(floats)) & (np.abs(floats) < 2.0**31))
     if not whole.all():

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ep_jax.linalg import diagonal, matmul, symmetric
+from ep_jax.linalg import diagonal, matmul, on_diagonal, symmetric, with_diagonal
 
 
 def _entry(A: Array, j: Array, axis: int) -> Array:
@@ -94,3 +94,20 @@ def eigen(A: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n
     before = jnp.where(index[:, None] < index, values[:, None] <= values, values[:, None] < values)
     order = (before.sum(axis=0)[:, None] == index).astype(A.dtype)
     return matmul(values, order), matmul(V, order)
+
+
+def whitening(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`L⁻¹` for the lower factor `L`, by elimination in place. NaN where `cholesky` has it."""
+    index = jnp.arange(len(A))
+
+    def eliminate(j: Array, table: Array) -> Array:
+        # Columns before `j` hold the inverse of a unit triangle, and the others what is left of A.
+        column = _entry(table, j, 1)
+        factor = jnp.where(index[:, None] > j, column, 0) / _entry(column, j, 0)
+        return jnp.where(
+            (index == j) & (index[:, None] > j), -factor, table - factor * _entry(table, j, 0)
+        )
+
+    table = lax.fori_loop(0, len(A) - 1, eliminate, A, unroll=len(A) <= 8)
+    scales = lax.rsqrt(jnp.where(on_diagonal(len(A)), table, 0).sum(axis=1, keepdims=True))
+    return with_diagonal(jnp.tril(table), 1.0) * scales

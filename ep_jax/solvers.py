@@ -22,6 +22,8 @@ from ep_jax.linalg import diagonal, matmul, on_diagonal, symmetric, with_diagona
 _SMALL = 8
 _SMALL_EIGEN = 5
 _BATCHES_BLOCK = jax.__version_info__ < (0, 12)
+# LAPACK's threads spin after a solve, which slows the work on many rows that comes next.
+_SMALL_WHITENING = 64
 
 
 def in_turn(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,6 +93,21 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     L = cholesky(*primals)
     both = solve_lower(L, solve_lower(L, symmetric(tangents[0])).mT)
     return L, matmul(L, with_diagonal(jnp.tril(both), diagonal(both) / 2))
+
+
+@jax.custom_jvp
+def whitening(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`L⁻¹` for the lower factor `L`. It holds NaN if there is none."""
+    if len(A) <= _SMALL_WHITENING:
+        return small.whitening(A)
+    return solve_lower(cholesky(A), jnp.eye(len(A), dtype=A.dtype))
+
+
+@whitening.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    V = whitening(*primals)
+    both = matmul(matmul(V, symmetric(tangents[0])), V.T)
+    return V, -matmul(with_diagonal(jnp.tril(both), diagonal(both) / 2), V)
 
 
 def eigen(A: Float[Array, "... n n"]) -> tuple[Float[Array, "... n"], Float[Array, "... n n"]]:

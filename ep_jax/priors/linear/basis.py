@@ -90,16 +90,15 @@ def basis_for(design: Design, root: Float[Array, "d *d"]) -> Basis:
 
     P = trees.frozen(design).gram(jnp.ones(design.shape[0], root.dtype))
     P = root[:, None] * P * root if root.ndim == 1 else matmul(R.T, matmul(P, R))
-    order, U, least = _orthogonalizing(P)
-    matrix = solvers.solve_lower(U, R[:, order].T).T
-    inverse = matmul(U.T, R_inverse[order])
+    order, U, U_inverse, least = _orthogonalizing(P)
+    matrix, inverse = matmul(R[:, order], U_inverse.T), matmul(U.T, R_inverse[order])
     if design.entries.size > _STORED:
         return Basis(matrix, inverse, log_scale, collinear=least < _COLLINEAR)
     return Basis(matrix, inverse, log_scale, trees.replace(design, entries=design.times(matrix)))
 
 
-def _orthogonalizing(P: Float[Array, "d d"]) -> tuple[Array, Array, Array]:
-    """An order of the columns, `U` of their `P ≈ U diag Uᵀ`, and the least pivot's square.
+def _orthogonalizing(P: Float[Array, "d d"]) -> tuple[Array, Array, Array, Array]:
+    """An order of the columns, `U` of their `P ≈ U diag Uᵀ`, `U⁻¹`, and the least squared pivot.
 
     With the longest column first `U` stays moderate, and so does the prior's precision.
     """
@@ -110,6 +109,7 @@ def _orthogonalizing(P: Float[Array, "d d"]) -> tuple[Array, Array, Array]:
     order = jnp.where(before.sum(axis=0)[:, None] == index, index[:, None], 0).sum(axis=0)
     correlation, norms = (P / norms / norms[:, None])[order[:, None], order], norms[order]
     shift = float(info.eps**0.5 + 10 * len(P) * info.eps)
-    L = solvers.cholesky(with_diagonal(correlation, 1 + shift))
-    U = jnp.tril(norms[:, None] / norms) * L / diagonal(L)
-    return order, U, diagonal(L).min() ** 2
+    correlation = with_diagonal(correlation, 1 + shift)
+    V, ratios = solvers.whitening(correlation), jnp.tril(norms[:, None] / norms)
+    U = ratios * matmul(correlation, V.T) * diagonal(V)
+    return order, U, ratios * V / diagonal(V)[:, None], diagonal(V).max() ** -2

@@ -90,7 +90,7 @@ class WeightSpace(OnWeights, Surrogate):
         view, design, basis = self.view, self.design, self.basis
         P = view.gram(lambda weights: basis.gram(design, weights), sites.precision)
         B = self.precision + P
-        whitening = solvers.solve_lower(solvers.cholesky(B), jnp.eye(len(B), dtype=B.dtype))
+        whitening = solvers.whitening(B)
 
         def newton(at: Array, pull: Array | float) -> Array:
             slope = view.total(lambda slopes: basis.slope(design, slopes), view.slopes(sites, at))
