@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ep_jax import trees
+from ep_jax import chunks, trees
 from ep_jax.families import Normal, NormalSite
 from ep_jax.families.normal import normal
 from ep_jax.inputs import dtype_of
@@ -71,11 +71,17 @@ class Combination(NamedTuple):
     offset: Float[Array, "*n"]
 
     def under(self, weights: Filter) -> Normal:
-        if self.offset.ndim:
-            most = max(_CHUNK_ENTRIES // weights.work(self.design), 16)
-            return lax.map(lambda row: row.under(weights), self, batch_size=most)
-        mean, variance = weights.moments(self.design)
-        return _widened(mean + self.offset, variance)
+        if not self.offset.ndim:
+            mean, variance = weights.moments(self.design)
+            return _widened(mean + self.offset, variance)
+        each = jax.vmap(Combination.under, (0, None))
+        most = max(_CHUNK_ENTRIES // weights.work(self.design), 16)
+        if len(self.offset) <= most:
+            return each(self, weights)
+        rows, fixed = trees.frozen((self, weights))
+        value = chunks.in_blocks(lambda some: each(some, fixed), rows, most)
+        moving = chunks.in_chunks(lambda some: each(some, weights), self, 64 * most)
+        return jax.tree.map(trees.moving_as, value, moving)
 
 
 class Absorbed(NamedTuple):
