@@ -47,9 +47,9 @@ def orthonormal(
     basis, mixing = trees.take((basis, mixing), jnp.argsort(~used(basis.T)))
 
     # The loop has no derivative. Its mixture, made orthonormal once more, has every one.
-    near = matmul(mixing, columns.T)
+    near = basis + matmul(mixing, columns.T - given)
     gram = matmul(near * weights, near.T) + identity * ~used(basis.T)
-    return trees.moving_as(basis, solvers.solve_lower(solvers.cholesky(gram), near)).T
+    return matmul(near.T, solvers.solve_lower(solvers.cholesky(gram), identity).T)
 
 
 def unexplained(basis: Float[Array, "d k"]) -> Float[Array, " d"]:

@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ep_jax import trees
 from ep_jax.factors.base import Power
 from ep_jax.priors.factorized.parts import Belief, Parts, Table
 from ep_jax.priors.factorized.roots import Linear, as_root
 
-_MOST_ROUNDS = 10_000
+# A few rounds are usual, but nearly noiseless data with as many rows as columns take very many.
+_MOST_ROUNDS = 200_000
+_MOST_MESSAGES = 10**9
+_LEAST_ROUNDS = 1000
 
 
 class Network(NamedTuple):
@@ -74,29 +77,40 @@ def log_determinant(network: Network, now: Round) -> Float[Array, ""]:
     return now.belief.log_determinant + rows.sum()
 
 
-def propagate(network: Network) -> tuple[Table, Float[Array, ""]]:
-    """The solution `r`, and the messages' last relative change: infinite if they did not settle."""
+class _State(NamedTuple):
+    others: Table
+    belief: Belief
+    change: Float[Array, ""]
+    unsettled: Bool[Array, ""]
+    count: Int[Array, ""]
+
+
+def propagate(network: Network) -> tuple[Table, Belief, Float[Array, ""]]:
+    """`r`, the last belief and the messages' relative error: infinite if they did not settle."""
     # From the prior's variances no message is ever stronger than at the end. Negative sites could
     # be improper there, so they start from zero, which finds a proper solution if there is one.
     variances, rising = network.parts.prior_variances(), (network.precision < 0).any()
     start = jnp.where(rising, 0, variances.sum(axis=1, keepdims=True) - variances)
     goal = max(1e-10, 8 * float(jnp.finfo(start.dtype).eps))
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        others, _, _, count = state
-        now = send(network, others)
-        change = jnp.abs(now.removed) * (now.others - others) * jnp.where(rising, 1, -1)
+    def advance(state: _State) -> _State:
+        now = send(network, state.others)
+        change = jnp.abs(now.removed) * (now.others - state.others) * jnp.where(rising, 1, -1)
         # A change against the direction of the rounds is rounding.
         ahead, noise = change.max(), -change.min()
         unsettled = (ahead > jnp.maximum(goal, 4 * noise)) & ~jnp.isnan(now.total).any()
-        return now.others, jnp.maximum(ahead, noise), unsettled, count + 1
+        return _State(now.others, now.belief, jnp.maximum(ahead, noise), unsettled, state.count + 1)
 
-    others, change, unsettled, _ = lax.while_loop(
-        lambda state: state[2] & (state[3] < _MOST_ROUNDS),
-        advance,
-        (start, jnp.zeros((), start.dtype), jnp.array(True), jnp.zeros((), jnp.int32)),
-    )
-    return others, jnp.where(unsettled, jnp.inf, change)
+    belief = trees.zeros_for(lambda: network.parts.belief(start))
+    first = _State(start, belief, jnp.zeros((), start.dtype), jnp.array(True), jnp.int32(0))
+    end = lax.while_loop(lambda s: s.unsettled & (s.count < _limit(start)), advance, first)
+    # The slower the rounds have been, the more changes like the last were still to come.
+    error = end.change * (1 + end.count.astype(start.dtype) / 8)
+    return end.others, end.belief, jnp.where(end.unsettled, jnp.inf, error)
+
+
+def _limit(table: Table) -> int:
+    return min(max(_MOST_MESSAGES // table.size, _LEAST_ROUNDS), _MOST_ROUNDS)
 
 
 def moving(network: Network, others: Table) -> Table:
@@ -123,7 +137,7 @@ def _sum_of_rounds(others: Table, product: Linear, right: Table) -> Table:
             return jnp.abs(state[0]).max() > goal * jnp.abs(state[1]).max()
 
         end = lax.while_loop(
-            lambda s: unfinished(s) & (s[2] < _MOST_ROUNDS), add, (right, right, 0)
+            lambda s: unfinished(s) & (s[2] < _limit(right)), add, (right, right, 0)
         )
         return trees.nan_unless(~unfinished(end), end[1])
 

@@ -28,7 +28,7 @@ class Belief(NamedTuple):
     precision: Any
     covariance: Any
     log_determinant: Float[Array, ""]
-    conditioning: Float[Array, ""] | float
+    conditioning: Float[Array, ""]
 
 
 class Parts(eqx.Module):
@@ -90,7 +90,8 @@ def independent(
     """Scalars that each count as `size` of a dimension."""
     growth = variance * gain / size
     covariance = variance / jnp.where(growth > -1, 1 + growth, jnp.nan)
-    return Belief(1 / covariance, covariance, jnp.sum(size * jnp.log1p(growth)), 0.0)
+    log_determinant = jnp.sum(size * jnp.log1p(growth))
+    return Belief(1 / covariance, covariance, log_determinant, jnp.zeros_like(log_determinant))
 
 
 class Grouped(Parts):

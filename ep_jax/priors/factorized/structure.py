@@ -1,6 +1,6 @@
 """The factorised structures, as the engine sees them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -38,18 +38,18 @@ class Solved(NamedTuple):
     error: Float[Array, ""]
 
 
+class _Conditioned(Conditioned):
+    """With `q`, and the diagonal of the full precision, against which `joint_gap` measures."""
+
+    q: Structured = eqx.field(kw_only=True)
+    curvature: Vector = eqx.field(kw_only=True)
+
+
 class Kept(NamedTuple):
     """What a posterior keeps. The messages depend on the run's power, which queries do not know."""
 
-    q: Structured
-    conditioned: Conditioned
+    conditioned: _Conditioned
     power: Power
-
-
-class _Conditioned(Conditioned):
-    """With the diagonal of the full precision, against which `joint_gap` measures."""
-
-    curvature: Vector = eqx.field(kw_only=True)
 
 
 class Factorized(OnWeights):
@@ -101,19 +101,18 @@ class Factorized(OnWeights):
 
     def factorize(self, sites: NormalSite) -> Solved:
         network, system = trees.frozen(self.equations(sites))
-        others, change = messages.propagate(network)
-        belief = messages.send(network, others).belief
+        others, belief, change = messages.propagate(network)
         shift, error = means.solve(system, network.parts.distribution(system.prior.mean, belief))
         return Solved(others, shift, change + error)
 
     def condition(
         self, sites: NormalSite, power: Power, factorization: Solved | Kept
-    ) -> Conditioned:
+    ) -> _Conditioned:
         if isinstance(factorization, Kept):
             now, extra = factorization.conditioned, sites ** (factorization.power - power)
             return trees.replace(now, cavities=now.cavities * extra)
         network, system = self.equations(sites)
-        _, shift, now, _ = self._moving(sites, factorization)
+        _, shift, now, q = self._moving(sites, factorization)
         marginals, cavities = self.seen(sites, shift, now.total)
         slope = system.sites.precision_mean - system.sites.precision * self.design.times(shift)
         distance = jnp.sum(shift * self.prior.precision_product()(shift))
@@ -125,7 +124,7 @@ class Factorized(OnWeights):
         squares = self.design.squared().transposed_times(jnp.abs(sites.precision))
         curvature = lax.stop_gradient(squares + 1 / self.prior.own_variance())
         return _Conditioned(
-            marginals, marginals, cavities, log_share, rounding, curvature=curvature
+            marginals, marginals, cavities, log_share, rounding, q=q, curvature=curvature
         )
 
     def seen(
@@ -149,29 +148,24 @@ class Factorized(OnWeights):
         shift = means.moving(system, q, known.shift)
         return others, shift, now, trees.replace(q, mean=self.prior.mean + shift)
 
-    def _q(self, sites: NormalSite, factorization: Solved | Kept) -> Structured:
-        if isinstance(factorization, Kept):
-            return factorization.q
-        return self._moving(sites, factorization)[3]
-
     def variable(
         self, sites: NormalSite, conditioned: Conditioned, factorization: Solved
     ) -> Normal:
-        q = self._q(sites, factorization)
-        return normal(q.mean, q.own_variance())
+        assert isinstance(conditioned, _Conditioned)
+        return normal(conditioned.q.mean, conditioned.q.own_variance())
 
     @eqx.filter_checkpoint
     def kept(self, sites: NormalSite, factorization: Solved) -> Kept:
         now = self.condition(sites, self.power, factorization)
-        return Kept(self._q(sites, factorization), now, jnp.asarray(self.power, self.slack.dtype))
+        return Kept(now, jnp.asarray(self.power, self.slack.dtype))
 
-    def distribution(self, sites: NormalSite, factorization: Solved | Kept) -> Normal | Structured:
-        return _shown(self._q(sites, factorization))
+    def distribution(self, sites: NormalSite, factorization: Kept) -> Normal | Structured:
+        return _shown(factorization.conditioned.q)
 
     def combinations(
-        self, design: Design, sites: NormalSite, factorization: Solved | Kept, joint: bool
+        self, design: Design, sites: NormalSite, factorization: Kept, joint: bool
     ) -> Distribution:
-        return self._q(sites, factorization).combinations(design, joint)
+        return factorization.conditioned.q.combinations(design, joint)
 
     def evidence_tangent(
         self, tangent: "Factorized", sites: NormalSite, factorization: Solved
@@ -198,7 +192,7 @@ class Factorized(OnWeights):
         return jnp.maximum(jnp.abs(moves), jnp.abs(growth)).max()
 
     def tracker(self, at: tuple[NormalSite, Conditioned, Solved] | None) -> Tracker:
-        q = self.prior if at is None else self._q(at[0], at[2])
+        q = self.prior if at is None else cast(_Conditioned, at[1]).q
         return tracker_of(self.design, self.offset, _shown(q), at)
 
     def response(
