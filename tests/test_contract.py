@@ -45,6 +45,12 @@ def _combined(n, size):
     return ep.GP(RBF(0.9, 2.0), _inputs(size), mean=MEAN, observe=A), A @ _gram(size) @ A.T
 
 
+def _linear(n, columns, outputs=None):
+    X = np.random.default_rng(2).dirichlet(np.full(columns, 0.2), n)
+    prior = ep.Linear(X, weights=ep.Normal(MEAN, variance=2.0), outputs=outputs)
+    return prior, np.kron(2 * X @ X.T, np.eye(outputs or 1))
+
+
 def _shared_vector(n):
     covariance = np.array([[2.0, 0.5], [0.5, 1.0]])
     prior = ep.MultivariateNormal([MEAN, MEAN], covariance=covariance)
@@ -57,6 +63,8 @@ PRIORS = {
     "dense": (CASES, lambda n: (ep.GP(RBF(0.9, 2.0), _inputs(n), mean=MEAN), _gram(n))),
     "few values": (CASES, lambda n: _combined(n, 9)),
     "many values": (CASES, lambda n: _combined(n, 2 * n)),
+    "few weights": (CASES, lambda n: _linear(n, 5)),
+    "few vectors of weights": (VECTOR_CASES, lambda n: _linear(n, 4, outputs=2)),
     "shared vector": (VECTOR_CASES, _shared_vector),
     "outputs": (
         VECTOR_CASES,

@@ -84,8 +84,8 @@ class Auto(Iterative):
         cautious = state.cautious | (stuck & ~afresh)
 
         begun = ~jnp.asarray(state.sketching)
-        if state.warm is None:
-            # Fresh runs in a batch all leave the sketch together, so only one branch need run.
+        if state.warm is None and state.descent is None:
+            # Such runs in a batch all leave the sketch together, so only one branch need run.
             begun = eqxi.unvmap_any(begun)
 
         def solve() -> Site:
