@@ -40,11 +40,11 @@ def stream(
     weights: Filter, rows: Combination, likelihood: Likelihood, *, block: int | None
 ) -> tuple[Filter, Streamed]:
     """Absorb each row in order. The moments of `block` rows are found together."""
-    n = likelihood.size
-    block = block or _default_block(likelihood, rows.offset[:1])
-    if block == 1:
-        return _one_by_one(weights, rows, likelihood)
-    size = min(n, block)
+    n, one = likelihood.size, rows.offset[:1]
+    plain = n >= _FEW_ROWS and is_plain(lambda: _step(likelihood, jnp.arange(1), normal(one, one)))
+    size = min(n, block or (1 if plain or n <= _MANY_ROWS else _BLOCK))
+    if size == 1:
+        return _one_by_one(weights, rows, likelihood, plain)
 
     def advance(weights: Filter, start: Array) -> tuple[Filter, Streamed]:
         # The last block overlaps the one before it, which spares padding and its copies.
@@ -58,13 +58,6 @@ def stream(
 
     weights, streamed = lax.scan(advance, weights, jnp.arange(0, n, size, dtype=jnp.int32))
     return weights, jax.tree.map(joined, streamed)
-
-
-def _default_block(likelihood: Likelihood, example: Float[Array, " 1"]) -> int:
-    def one_step() -> Any:
-        return _step(likelihood, jnp.arange(1), normal(example, example))
-
-    return 1 if likelihood.size <= _MANY_ROWS or is_plain(one_step) else _BLOCK
 
 
 def _step(
@@ -87,18 +80,19 @@ def _quickly(run: Callable[[Filter], Any], weights: Filter, likelihood: Likeliho
 
 
 def _one_by_one(
-    weights: Filter, rows: Combination, likelihood: Likelihood
+    weights: Filter, rows: Combination, likelihood: Likelihood, plain: bool
 ) -> tuple[Filter, Streamed]:
     def site_for(cavity: Normal, index: Array) -> tuple[NormalSite, Any]:
         found = _step(likelihood, index[None], jax.tree.map(lambda x: x[None], cavity))
-        site, log_normalizer = jax.tree.map(lambda x: x[0], found)
-        return site, (site, log_normalizer)
+        found = jax.tree.map(lambda x: x[0], found)
+        # A closed form is cheaper to repeat for all rows at once than to finish inside the loop.
+        return found[0], None if plain else found
 
     indices = jnp.arange(likelihood.size, dtype=jnp.int32)
     weights, (absorbed, found) = _quickly(
         lambda start: absorb_in_turn(start, rows, site_for, indices), weights, likelihood
     )
-    return weights, Streamed(absorbed, *found)
+    return weights, Streamed(absorbed, *(found or _step(likelihood, indices, absorbed.before)))
 
 
 def _together(
