@@ -26,14 +26,15 @@ class Basis(eqx.Module):
     Attributes:
         matrix: `None` for the identity.
         log_scale: `log |det matrix|`.
-        features: `X matrix`, if that is stored.
+        features: `X matrix` and its transpose, if they are stored. The CPU multiplies by a
+            transpose on other threads, which takes longer than a small product.
         collinear: whether `gram` must form the features, or `None` if it cannot afford to.
     """
 
     matrix: Float[Array, "d d"] | None = None
     inverse: Float[Array, "d d"] | None = None
     log_scale: Float[Array, ""] | None = None
-    features: Matrix | None = None
+    features: tuple[Float[Array, "n d"], Float[Array, "d n"]] | None = None
     collinear: Bool[Array, ""] | None = None
 
     def to_weights(self, u: Array) -> Array:
@@ -42,14 +43,14 @@ class Basis(eqx.Module):
     def slope(self, design: Design, slopes: Float[Array, " n"]) -> Float[Array, " d"]:
         """`(X matrix)ᵀ slopes`."""
         if self.features is not None:
-            return self.features.transposed_times(slopes)
+            return matmul(self.features[1], slopes)
         total = design.transposed_times(slopes)
         return total if self.matrix is None else matmul(total, self.matrix)
 
     def gram(self, design: Design, weights: Float[Array, " n"]) -> Float[Array, "d d"]:
         """`(X matrix)ᵀ diag(weights) X matrix`."""
         if self.features is not None:
-            return self.features.gram(weights)
+            return matmul(self.features[1] * weights, self.features[0])
         if (B := self.matrix) is None:
             return design.gram(weights)
 
@@ -92,9 +93,9 @@ def basis_for(design: Design, root: Float[Array, "d *d"]) -> Basis:
     P = root[:, None] * P * root if root.ndim == 1 else matmul(R.T, matmul(P, R))
     order, U, U_inverse, least = _orthogonalizing(P)
     matrix, inverse = matmul(R[:, order], U_inverse.T), matmul(U.T, R_inverse[order])
-    if design.entries.size > _STORED:
-        return Basis(matrix, inverse, log_scale, collinear=least < _COLLINEAR)
-    return Basis(matrix, inverse, log_scale, trees.replace(design, entries=design.times(matrix)))
+    stored = design.entries.size <= _STORED
+    features = (design.times(matrix), design.times(matrix).T) if stored else None
+    return Basis(matrix, inverse, log_scale, features, least < _COLLINEAR)
 
 
 def _orthogonalizing(P: Float[Array, "d d"]) -> tuple[Array, Array, Array, Array]:

@@ -185,9 +185,9 @@ class WeightSpace(OnWeights, Surrogate):
             return None
         # At random, as rows are often sorted or periodic.
         rows = np.sort(np.random.default_rng(0).choice(len(self.base), count, replace=False))
-        parts = self.design, self.offset, self.base, self.basis.features
-        design, offset, base, features = trees.take(parts, jnp.asarray(rows, jnp.int32))
-        basis = trees.replace(self.basis, features=features)
+        parts = self.design, self.offset, self.base
+        design, offset, base = trees.take(parts, jnp.asarray(rows, jnp.int32))
+        basis = trees.replace(self.basis, features=None)
         few = trees.replace(self, design=design, offset=offset, base=base, basis=basis)
 
         def marginals(sites: Site) -> Distribution:
