@@ -142,6 +142,12 @@ class NUTS(hmc.NUTS):
         model_args: Any = (),
         model_kwargs: Any = None,
     ) -> Any:
+        if self._forward_mode_differentiation:
+            # JAX cannot write to a reference from inside the `vmap` of `jacfwd`.
+            raise ValueError(
+                "ep_jax.numpyro.NUTS cannot keep its record with forward_mode_differentiation. "
+                "EP does not need that mode; if your model does, use numpyro.infer.NUTS"
+            )
         model = model_args, model_kwargs or {}
         if is_prng_key(rng_key):
             state = super().init(rng_key, num_warmup, init_params, *model)

@@ -51,7 +51,8 @@ class Snapshot(eqx.Module):
             arguments, keywords = eqx.combine(own, rest)
             return jnp.asarray(function(*arguments, **keywords))
 
-        traced = jax.make_jaxpr(call)(arrays)
+        with jax.default_matmul_precision("highest"):
+            traced = jax.make_jaxpr(call)(arrays)
         self.constants = [jnp.array(constant) for constant in traced.consts]
         # A lambda that is made anew in each call keeps its code.
         identity = id(getattr(function, "__code__", function))

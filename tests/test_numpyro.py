@@ -163,6 +163,8 @@ def test_misuse_is_refused():
         marginalize("f", *model)
     with pytest.raises(TypeError, match="name first"):
         marginalize(*model, "f")
+    with pytest.raises(ValueError, match="forward_mode"):
+        sampled(NUTS(chain, forward_mode_differentiation=True))
     with pytest.raises(ValueError, match="3 sites"):
         marginalize("f", ep.GP(ep.kernels.RBF(), [0, 1, 2]), model[1])
 

@@ -49,7 +49,9 @@ class Kernel(Declared):
     def matrix(self, a: Points, b: Points | None = None) -> Float[Array, "n m"]:
         """The covariances between two sets of points, or within `a` if there is no `b`."""
         row = jax.vmap(self.evaluate, (None, 0))
-        return jax.vmap(row, (0, None))(a.X, (b or a).X)
+        # A user's `x1 @ x2` at an accelerator's default precision would not give a covariance.
+        with jax.default_matmul_precision("highest"):
+            return jax.vmap(row, (0, None))(a.X, (b or a).X)
 
     def diagonal(self, a: Points) -> Float[Array, " n"]:
         """The diagonal of `matrix(a)`."""

@@ -205,7 +205,8 @@ class GP(Predictive):
         shape = (len(X), *self.event_shape)
         if not callable(self.mean):
             return jnp.broadcast_to(self.mean, shape)
-        values = jax.vmap(self.mean)(X)
+        with jax.default_matmul_precision("highest"):
+            values = jax.vmap(self.mean)(X)
         if values.size not in (len(X), math.prod(shape)):
             wanted = "one number" if self.outputs is None else f"1 or {self.outputs} numbers"
             raise ValueError(f"GP: mean must return {wanted}, but returns {values.shape[1:]}")
