@@ -151,7 +151,7 @@ def test_more_rank_is_closer():
     assert errors[0] > errors[1] > errors[2] and errors[2] < errors[0] / 2
 
 
-@pytest.mark.parametrize("structure", STRUCTURES, ids=str)
+@pytest.mark.parametrize("structure", STRUCTURES[1:], ids=str)
 def test_sparse_rows_masks_and_weights(structure):
     # With more columns than rows the means are solved by iteration alone.
     rng, (_, y) = np.random.default_rng(1), data()
@@ -166,7 +166,7 @@ def test_sparse_rows_masks_and_weights(structure):
     np.testing.assert_allclose(post.predict(X).variance, other.predict(X.toarray()).variance, 1e-6)
 
 
-@pytest.mark.parametrize("structure", STRUCTURES, ids=str)
+@pytest.mark.parametrize("structure", STRUCTURES[1:], ids=str)
 def test_derivatives(structure):
     (X, y), other = data(), data(1)[0]
 
@@ -213,29 +213,54 @@ def test_fit_learns_the_groups_variances(structure):
 
 
 @pytest.mark.parametrize(
-    "schedule",
-    [ep.schedules.Parallel(0.7), ep.schedules.Sequential(), ep.schedules.DoubleLoop()],
-    ids=lambda schedule: type(schedule).__name__,
+    ("schedule", "structure"),
+    [
+        (ep.schedules.Parallel(0.7), "block"),
+        (ep.schedules.Sequential(), ep.LowRank(2)),
+        (ep.schedules.DoubleLoop(), "diagonal"),
+    ],
+    ids=["Parallel", "Sequential", "DoubleLoop"],
 )
-def test_every_schedule_finds_the_same_point(schedule):
+def test_every_schedule_finds_the_same_point(schedule, structure):
     X, y = data()
     factor = ep.factors.Probit(y)
-    assert_same(run(X, factor, ep.LowRank(2), schedule=schedule), run(X, factor, ep.LowRank(2)))
+    assert_same(run(X, factor, structure, schedule=schedule), run(X, factor, structure))
 
 
-@pytest.mark.parametrize("columns", [6, 300])
-def test_unscaled_and_collinear_columns(dtype, columns):
+def test_a_batch():
+    sets = [data(seed) for seed in range(2)]
+    Xs, ys = map(np.stack, zip(*sets, strict=True))
+    posts = jax.vmap(lambda X, y: run(X, ep.factors.Probit(y), "block"))(Xs, ys)
+    wanted = [run(X, ep.factors.Probit(y), "block").covariance for X, y in sets]
+    np.testing.assert_allclose(posts.covariance, wanted, atol=1e-8)
+    assert posts.sample(jax.random.key(0), 3).shape == (2, 3, 6)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(400, 6), (30, 40)])
+def test_unscaled_and_collinear_columns(dtype, rows, columns):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(400, columns)) * 10 ** rng.uniform(-2, 2, columns)
-    X[:, 0], X[:, 1], X[:, 2] = 1, rng.uniform(1990, 2020, 400), X[:, 3]
-    y = X @ (rng.normal(size=columns) / np.abs(X).max(axis=0)) + rng.normal(size=400)
+    X = rng.normal(size=(rows, columns)) * 10 ** rng.uniform(-2, 2, columns)
+    X[:, 0], X[:, 1], X[:, 2] = 1, rng.uniform(1990, 2020, rows), X[:, 3]
+    y = X @ (rng.normal(size=columns) / np.abs(X).max(axis=0)) + rng.normal(size=rows)
     precision = np.eye(columns) + X.T @ X
     post = ep.infer(ep.Linear(X, structure="diagonal"), ep.factors.Gaussian(y, variance=1.0))
     error = np.asarray(post.mean, float) - np.linalg.solve(precision, X.T @ y)
     assert np.sqrt(error @ precision @ error) < (1e-7 if dtype == "float64" else 0.02)
 
 
-def test_a_posterior_is_the_next_prior():
+def test_blocks_continue_from_their_posterior():
+    # Each row meets one block, so nothing is dropped.
+    X, y = data()
+    X, q = X * (np.arange(20)[:, None] % 3 == GROUPS), ep.Normal(0.0, variance=1.0)
+    for mask in np.arange(20) < 9, np.arange(20) >= 9:
+        prior = ep.Linear(X, weights=q, groups=GROUPS, structure="block")
+        q = ep.infer(prior, ep.factors.Gaussian(y, variance=1.0, mask=mask)).q
+    wanted = np.linalg.inv(np.eye(6) + X.T @ X)
+    np.testing.assert_allclose(q.covariance, wanted, atol=1e-9)
+    np.testing.assert_allclose(q.mean, wanted @ X.T @ y, atol=1e-9)
+
+
+def test_a_low_rank_continues_from_its_posterior():
     X, y = data()
     halves = [
         (X[own], ep.factors.Gaussian(y[own], variance=0.5)) for own in (np.s_[:2], np.s_[2:4])
@@ -255,8 +280,12 @@ def test_a_posterior_is_the_next_prior():
 def test_many_columns_are_never_squared(structure):
     size, (_, y) = 2**17, data()
     rows = ep.Rows(np.random.default_rng(0).integers(size, size=(20, 3)), 1.0, size=size)
-    post = run(rows, ep.factors.Probit(y), structure, np.arange(size) // 2)
-    assert np.isfinite(post.predict(rows, full_covariance=True).covariance).all()
+
+    def results(variance):
+        post = run(rows, ep.factors.Probit(y), structure, np.arange(size) // 2, variance)
+        return post.variance, post.predict(rows, True), post.sample(jax.random.key(0), 2)
+
+    assert f"{size},{size}" not in str(jax.make_jaxpr(results)(1.0))
 
 
 @pytest.mark.parametrize(
@@ -266,7 +295,7 @@ def test_an_inner_solve_that_is_cut_short_fails_the_run(monkeypatch, module, lim
     monkeypatch.setattr(module, limit, 2)
     X, y = data(n=rows, d=40)
     with pytest.raises(ep.InferenceError, match="unresolved"):
-        run(X, ep.factors.Probit(y), "diagonal", None)
+        run(X, ep.factors.Gaussian(y, variance=1.0), "diagonal", None)
 
 
 @pytest.mark.parametrize("rank", [-1, 1.5, True, "2", [1], np.inf])

@@ -20,6 +20,9 @@ from ep_jax.priors.factorized.roots import as_root
 from ep_jax.rows import Design, Rows
 
 _MOST_ITERATIONS = 20_000
+# The solve is repeated on its own residual while that moves it by more standard deviations.
+_FINE = 1e-4
+_MOST_PASSES = 4
 # With this few columns one product of matrices is faster than the iterations that it saves.
 _FEW_COLUMNS = 256
 _FEW_ENTRIES = 8
@@ -99,19 +102,25 @@ def solve(system: System, q: Structured) -> tuple[Vector, Float[Array, ""]]:
     eps = float(jnp.finfo(q.mean.dtype).eps)
     least = max(1e-10, 8 * eps)
 
-    # The second pass starts from the true residual, and so measures what rounding did to the first.
-    def improve(state: tuple[Array, Array], share: Array) -> tuple[tuple[Array, Array], Array]:
-        right = -system.residual(state[0])
-        step, found = conjugate_gradients(
-            product, precondition, right, lambda size: jnp.maximum(share * size, least)
-        )
-        return (state[0] + step, state[1] & found), matmul(step, right)
+    # A later pass starts from the true residual, and so measures what rounding did to the last.
+    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        shift, _, passes = state
 
-    start, shares = (jnp.zeros_like(q.mean), jnp.array(True)), jnp.array([eps, 0.1], q.mean.dtype)
-    (shift, found), squares = lax.scan(improve, start, shares)
-    return shift, jnp.where(
-        found, jnp.sqrt(jnp.abs(squares[1]) / min(system.design.shape)), jnp.inf
-    )
+        def goal(size: Array) -> Array:
+            wanted = jnp.where(passes == 0, eps * size, jnp.minimum(size / 10, _FINE))
+            return jnp.maximum(wanted, least)
+
+        right = -system.residual(shift)
+        step, found = conjugate_gradients(product, precondition, right, goal)
+        error = jnp.sqrt(jnp.abs(matmul(step, right)) / min(system.design.shape))
+        return shift + step, jnp.where(found, error, jnp.inf), passes + 1
+
+    def unfinished(state: tuple[Array, Array, Array]) -> Array:
+        _, error, passes = state
+        return (passes < jnp.where(error > _FINE, _MOST_PASSES, 2)) & jnp.isfinite(error)
+
+    zeros = jnp.zeros_like(q.mean)
+    return lax.while_loop(unfinished, improve, (zeros, zeros[0], jnp.int32(0)))[:2]
 
 
 def refined(system: System, q: Structured, shift: Vector) -> Vector:
