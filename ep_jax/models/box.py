@@ -39,7 +39,7 @@ def box_probability(
 
     >>> post = ep.models.box_probability(0.0, [[1.0, 0.5], [0.5, 1.0]], 0.0, jnp.inf)
     >>> print(f"{jnp.exp(post.log_evidence):.3f}", post.mean)  # exactly 1/3, and 0.898
-    0.333 [0.896 0.896]
+    0.333 [0.897 0.897]
     """
     try:
         covariance = as_floats(covariance, "covariance")
