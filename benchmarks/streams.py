@@ -57,7 +57,9 @@ def sgd(features, **settings):
 
     (indices, y), (new, y_new) = clicks(features)
     starts = np.arange(0, indices.size + 1, WIDTH, dtype=np.int32)
-    X = sparse.csr_matrix((np.ones(indices.size, np.float32), indices.ravel(), starts), (ROWS, SIZE))
+    X = sparse.csr_matrix(
+        (np.ones(indices.size, np.float32), indices.ravel(), starts), (ROWS, SIZE)
+    )
 
     def held_out(model):
         f = model.coef_[0][new].sum(axis=1) + model.intercept_

@@ -7,7 +7,7 @@ import oracles
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import linalg, optimize, sparse, stats
+from scipy import linalg, optimize, sparse, special, stats
 
 import ep_jax as ep
 from ep_jax.factors import Gaussian, Multiclass, Probit, Step
@@ -265,3 +265,56 @@ def test_bad_input_is_named(keywords, message):
     keywords = {name: value() if callable(value) else value for name, value in keywords.items()}
     with pytest.raises(ValueError, match=message):
         ep.Linear(**({"X": np.eye(2)} | keywords))
+
+
+@pytest.mark.parametrize("name", ["Probit", "Logit"])
+def test_pima_is_close_to_the_exact_posterior(name, data_folder):
+    table = np.loadtxt(data_folder / "pima532.csv", delimiter=",", skiprows=1)
+    X, y = np.column_stack([np.ones(532), stats.zscore(table[:, :-1])]), table[:, -1]
+    link = special.log_ndtr if name == "Probit" else special.log_expit
+
+    def log_joint(w):
+        return link(w @ (X.T * y)).sum(axis=-1) + stats.norm.logpdf(w).sum(axis=-1)
+
+    # Importance sampling around the mode, in mirrored pairs.
+    mode = optimize.minimize(lambda w: -log_joint(w), np.zeros(8)).x
+    curvature = oracles.differences(lambda w: oracles.differences(log_joint, w), mode)
+    proposal = stats.multivariate_t(mode, np.linalg.inv(-curvature), df=30, seed=0)
+    draws = np.vstack([half := proposal.rvs(40_000), 2 * mode - half])
+    log_ratios = log_joint(draws) - proposal.logpdf(draws)
+    shares = special.softmax(log_ratios)
+    mean = shares @ draws
+    std = np.sqrt(shares @ (draws - mean) ** 2)
+
+    post = ep.infer(ep.Linear(X), getattr(ep.factors, name)(y))
+    close([((post.mean - mean) / std, 0), (np.sqrt(post.variance) / std - 1, 0)], 0.02)
+    assert_allclose(post.log_evidence, special.logsumexp(log_ratios) - np.log(80_000), atol=0.01)
+
+
+def test_many_sorted_rows_reach_the_fixed_point(dtype):
+    """There are enough for a pilot and for blocks, and a rare column that the pilot may miss."""
+    rng, n = np.random.default_rng(7), 70_001
+    X = np.column_stack([np.ones(n), 50 * rng.normal(size=n), np.arange(n) < 5])
+    f = np.sort(X[:, 1]) / 20 + 0.5
+    X[:, 1], y, mask = np.sort(X[:, 1]), f + rng.normal(size=n) > 0, rng.random(n) < 0.9
+    factors = Probit(y[:100], mask=mask[:100]), Probit(y[100:], mask=mask[100:])
+    post = ep.infer(ep.Linear(X), factors)
+
+    tau, nu = (np.asarray(x, float)[mask] for x in jax.tree.leaves(post.sites))
+    X, sign = X[mask], np.where(y[mask], 1, -1)
+
+    def moments(tau, nu):
+        S = np.linalg.inv(np.eye(3) + (X.T * tau) @ X)
+        return S @ X.T @ nu, S
+
+    w, S = moments(tau, nu)
+    s = ((X @ S) * X).sum(axis=1)
+    v = s / (1 - tau * s)
+    m = v * (X @ w / s - nu)
+    z = sign * m / np.sqrt(1 + v)
+    r = np.exp(stats.norm.logpdf(z) - stats.norm.logcdf(z))
+    new = r * (r + z) / (1 + v - v * r * (r + z))
+    again, covariance = moments(new, new * m + (1 + new * v) * sign * r / np.sqrt(1 + v))
+    std = np.sqrt(np.diag(covariance))
+    pairs = [((post.mean - again) / std, 0), (post.variance / std**2, 1)]
+    close(pairs, 1e-5 if dtype == np.float64 else 2e-3)
