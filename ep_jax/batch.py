@@ -152,9 +152,9 @@ def _mapped(
         return _each(program, constants, trees.take(arrays, indices % count))
 
     def step(first: Array) -> list[Array]:
-        found, done = solve(first + jnp.arange(size)), jnp.minimum(first + size, count)
+        found = solve(first + jnp.arange(size))
         if progress:
-            bars.report("problems", done, "waiting", count - done, done < count)
+            bars.report_problems(jnp.maximum(count - first - size, 0), count)
         return found
 
     chunks = lax.map(step, jnp.arange(0, count, size))

@@ -105,28 +105,38 @@ def _solve(
     """Each operand has in front those `axes` of the batch's `shape` along which it varies."""
 
     def member(index: Array, group: Group) -> list[Array]:
-        place = jnp.unravel_index(index, shape)
+        place = jnp.unravel_index(index, shape) if len(shape) > 1 else (index,)
         own = [x[tuple(place[a] for a in its)] for x, its in zip(operands, axes, strict=True)]
         return eval_jaxpr(jaxpr, own, *group)
 
     def serve(indices: Array, group: Group) -> tuple[list[Array], Array]:
         if indices.shape == (1,):
-            *results, unfinished = (x[None] for x in map(jnp.asarray, member(indices[0], group)))
+            *results, unfinished = (jnp.asarray(x)[None] for x in member(indices[0], group))
         else:
             *results, unfinished = jax.vmap(member, (0, None))(indices, group)
         return results, unfinished
+
+    def in_turn(index: Array) -> list[Array]:
+        results = member(index, Group(~yes, yes))[:-1]
+        if shown:
+            progress.report_problems(size - index - 1, size)
+        return results
 
     yes, size = jnp.array(True), math.prod(shape)
     if not shape:
         return eval_jaxpr(jaxpr, operands, yes, yes)[:-1]
     # An exported program may leave its sizes open.
     known = isinstance(size, int) and isinstance(entries, int)
-    first, later = widths(platform, size, entries) if known and size else (size, size)
-    results = [jnp.zeros((size, *x.shape), x.dtype) for x in map(type_of, jaxpr.outvars[:-1])]
-    if later != size:
-        results = _through_queue(serve, results, first, later, shown)
-    elif size != 0:
+    first, later = widths(platform, size, entries) if known else (size, size)
+    blank = [jnp.zeros((size, *x.shape), x.dtype) for x in map(type_of, jaxpr.outvars[:-1])]
+    if size == 0:
+        results = blank
+    elif later == size:
         results = serve(jnp.arange(size), Group(yes, yes))[0]
+    elif first == 1:
+        results = lax.map(in_turn, jnp.arange(size, dtype=jnp.uint32))
+    else:
+        results = _through_queue(serve, blank, first, later, shown)
     return [x.reshape(*shape, *x.shape[1:]) for x in results]
 
 
@@ -161,7 +171,7 @@ def _through_queue(
         ring = queue.ring.at[jnp.where(unfinished & taken, places, size)].set(indices, mode="drop")
         waiting = jnp.maximum(queue.waiting - width, 0) + ranks[-1]
         if shown:
-            progress.report("problems", size - waiting, "waiting", waiting, waiting > 0)
+            progress.report_problems(waiting, size)
         return _Queue(ring, (queue.head + width) % size, waiting, results)
 
     queue = _Queue(jnp.arange(size, dtype=jnp.int32), jnp.int32(0), jnp.int32(size), blank)

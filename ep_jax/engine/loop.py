@@ -23,7 +23,7 @@ _HALVINGS = 10
 # A run gives up after this many sweeps in a row that could not move, or that rounding spoils.
 _PATIENCE = 15
 # Each step of the scan makes up to this many sweeps, so a finished run skips few steps.
-_SWEEPS_A_STEP = 64
+_SWEEPS_A_STEP = 128
 
 
 class Run(NamedTuple):
@@ -187,24 +187,25 @@ def _scan(
 ) -> tuple[_State, Record]:
     """Sweep while the run goes on, and stack the records."""
     width = min(most, _SWEEPS_A_STEP)
+    # The records share one table, as each array that a loop carries costs its own kernels.
+    blank = jnp.zeros((len(first.record), width), first.log_evidence.dtype)
 
-    def recorded_sweep(carry: tuple[_State, Record, Array]) -> tuple[_State, Record, Array]:
-        state, records, count = carry
+    def recorded_sweep(carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
+        state, table, count = carry
         state = sweep(state)
-        records = trees.select(jnp.arange(width) == count, state.record, records)
-        return state, records, count + 1
+        column = jnp.array(state.record, table.dtype)[:, None]
+        return state, jnp.where(jnp.arange(width) == count, column, table), count + 1
 
-    def step(state: _State, _: Any) -> tuple[_State, Record]:
-        records = jax.tree.map(lambda x: jnp.zeros(width, x.dtype), state.record)
-        state, records, _ = lax.while_loop(
+    def step(state: _State, _: Any) -> tuple[_State, Array]:
+        return lax.while_loop(
             lambda carry: group.goes_on(carry[0].running, carry[0].sweeps + 1) & (carry[2] < width),
             recorded_sweep,
-            (state, records, jnp.zeros((), jnp.int32)),
-        )
-        return state, records
+            (state, blank, jnp.zeros((), jnp.int32)),
+        )[:2]
 
-    last, records = lax.scan(step, first, length=-(-most // width))
-    return last, jax.tree.map(jnp.ravel, records)
+    last, tables = lax.scan(step, first, length=-(-most // width))
+    fields = [tables[:, i].ravel().astype(x.dtype) for i, x in enumerate(last.record)]
+    return last, Record(*fields)
 
 
 def _status(problem: Problem, last: _State, valid: Bool[Array, ""]) -> Status:

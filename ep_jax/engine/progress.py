@@ -23,13 +23,17 @@ def report(
         if unit not in _bars:
             _bars[unit] = tqdm(desc="ep_jax", unit=f" {unit}")
         bar = _bars[unit]
-        bar.set_postfix_str(f"{name} {float(value):.3g}", refresh=False)
+        bar.set_postfix_str(f"{name} {value.item():{'.3g' if value.dtype.kind == 'f' else 'd'}}", refresh=False)
         bar.update(max(int(count) - bar.n, 0))  # tqdm throttles its own output
         if not running:
             _bars.pop(unit).close()
 
     state = _largest(count), _largest(value), eqxi.unvmap_any(running)
     jax.lax.cond(wanted, lambda: jax.debug.callback(show, *state), lambda: None)
+
+
+def report_problems(waiting: Int[Array, ""], size: int) -> None:
+    report("problems", size - waiting, "waiting", waiting, waiting > 0)
 
 
 @jax.custom_batching.custom_vmap
