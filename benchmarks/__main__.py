@@ -8,7 +8,7 @@ import subprocess
 import sys
 import venv
 
-from benchmarks.harness import ROOT
+from benchmarks.harness import ROOT, print_table
 from benchmarks.tables import TABLES
 
 # In a process of its own, as JAX would keep most of a GPU's memory for this one.
@@ -37,11 +37,7 @@ def main():
         f"{device}; {os.cpu_count()} {platform.machine()} cores; Python {platform.python_version()}"
     )
     for name in names:
-        print(f"\n### {TABLES[name].__doc__}\n")
-        for index, row in enumerate(TABLES[name](gpy_python)):
-            lines = [row.values()] if index else [row, ["---"] * len(row), row.values()]
-            for cells in lines:
-                print("|", " | ".join(map(str, cells)), "|", flush=True)
+        print_table(TABLES[name].__doc__, TABLES[name](gpy_python))
 
 
 if __name__ == "__main__":

@@ -54,6 +54,14 @@ def at_best_threads(workload, **keywords):
     return min((measure(workload, threads=n, **keywords) for n in counts), key=lambda m: m.warm)
 
 
+def print_table(title, rows):
+    """Dicts as a Markdown table, each row as soon as it is known."""
+    print(f"\n### {title}\n")
+    for index, row in enumerate(rows):
+        for cells in [row.values()] if index else [row, ["---"] * len(row), row.values()]:
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
 def _peak_bytes():
     jax = sys.modules.get("jax")
     on_device = jax and jax.devices()[0].memory_stats()

@@ -23,7 +23,9 @@ def report(
         if unit not in _bars:
             _bars[unit] = tqdm(desc="ep_jax", unit=f" {unit}")
         bar = _bars[unit]
-        bar.set_postfix_str(f"{name} {value.item():{'.3g' if value.dtype.kind == 'f' else 'd'}}", refresh=False)
+        bar.set_postfix_str(
+            f"{name} {value.item():{'.3g' if value.dtype.kind == 'f' else 'd'}}", refresh=False
+        )
         bar.update(max(int(count) - bar.n, 0))  # tqdm throttles its own output
         if not running:
             _bars.pop(unit).close()
