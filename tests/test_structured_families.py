@@ -22,7 +22,7 @@ def blocks(rng):
     covariance, (i, j) = root @ root.T * same, np.nonzero(same)
     entries = partition.diagonal(jnp.ones(SIZE))
     entries = entries.at[partition.start[i] + partition.place[j]].set(covariance[i, j])
-    return BlockNormal(rng.normal(size=SIZE), entries, partition), covariance
+    return BlockNormal(rng.normal(size=SIZE), entries, partition=partition), covariance
 
 
 def low_rank(rng):

@@ -101,8 +101,8 @@ class Partition:
         """A prepared design, cut along the blocks."""
         if not isinstance(design, Rows):
             return _DenseSplit(self.gathered(stored(design)), self)
-        label, start, place = trees.take((self.label, self.start, self.place), design.indices)
-        return _SparseSplit(design.values, label, start, place)
+        tables = [jnp.asarray(table) for table in (self.label, self.start, self.place)]
+        return _SparseSplit(design.values, *trees.take(tables, design.indices))
 
 
 @functools.lru_cache(maxsize=16)

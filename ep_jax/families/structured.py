@@ -175,7 +175,7 @@ class BlockNormal(Structured):
     """
 
     entries: Float[Array, "*batch e"] = field("data", rank=None)
-    partition: Partition = eqx.field(static=True)
+    partition: Partition = eqx.field(static=True, kw_only=True)
 
     def covariance_product(self) -> Product:
         return functools.partial(self.partition.times, self.entries)

@@ -65,7 +65,7 @@ class _State(NamedTuple):
     residual: Vector
     search: Vector
     size: Float[Array, ""]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 def conjugate_gradients(
@@ -89,10 +89,10 @@ def conjugate_gradients(
         search = precondition(residual)
         size = matmul(residual, search)
         search += size / old.size * old.search
-        return _State(old.x + step * old.search, residual, search, size, old.count + 1)
+        return _State(old.x + step * old.search, residual, search, size, old.steps + 1)
 
     start = _State(0 * search, right / unit, search, first, jnp.zeros((), jnp.int32))
-    end = lax.while_loop(lambda s: (s.size > last) & (s.count < _MOST_ITERATIONS), iterate, start)
+    end = lax.while_loop(lambda s: (s.size > last) & (s.steps < _MOST_ITERATIONS), iterate, start)
     return unit * end.x, ~(end.size > last)
 
 

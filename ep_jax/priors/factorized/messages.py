@@ -69,7 +69,7 @@ def send(network: Network, others: Table) -> Round:
 
 
 def log_determinant(network: Network, now: Round) -> Float[Array, ""]:
-    """Bethe's estimate of `log |I + V Xᵀ T X|`. At the solution it is stationary in the messages."""
+    """Bethe's estimate of `log |I + V Xᵀ T X|`. The solution makes it stationary in `λ`."""
     _, precision, power = network
     # `log(kept)` would lose the digits of a weak message.
     parts = jnp.log1p(now.removed * now.cavities).sum(axis=1)
@@ -82,7 +82,7 @@ class _State(NamedTuple):
     belief: Belief
     change: Float[Array, ""]
     unsettled: Bool[Array, ""]
-    count: Int[Array, ""]
+    rounds: Int[Array, ""]
 
 
 def propagate(network: Network) -> tuple[Table, Belief, Float[Array, ""]]:
@@ -99,13 +99,13 @@ def propagate(network: Network) -> tuple[Table, Belief, Float[Array, ""]]:
         # A change against the direction of the rounds is rounding.
         ahead, noise = change.max(), -change.min()
         unsettled = (ahead > jnp.maximum(goal, 4 * noise)) & ~jnp.isnan(now.total).any()
-        return _State(now.others, now.belief, jnp.maximum(ahead, noise), unsettled, state.count + 1)
+        return _State(now.others, now.belief, jnp.maximum(ahead, noise), unsettled, state.rounds + 1)
 
     belief = trees.zeros_for(lambda: network.parts.belief(start))
     first = _State(start, belief, jnp.zeros((), start.dtype), jnp.array(True), jnp.int32(0))
-    end = lax.while_loop(lambda s: s.unsettled & (s.count < _limit(start)), advance, first)
+    end = lax.while_loop(lambda s: s.unsettled & (s.rounds < _limit(start)), advance, first)
     # The slower the rounds have been, the more changes like the last were still to come.
-    error = end.change * (1 + end.count.astype(start.dtype) / 8)
+    error = end.change * (1 + end.rounds.astype(start.dtype) / 8)
     return end.others, end.belief, jnp.where(end.unsettled, jnp.inf, error)
 
 
@@ -137,7 +137,7 @@ def _sum_of_rounds(others: Table, product: Linear, right: Table) -> Table:
             return jnp.abs(state[0]).max() > goal * jnp.abs(state[1]).max()
 
         end = lax.while_loop(
-            lambda s: unfinished(s) & (s[2] < _limit(right)), add, (right, right, 0)
+            lambda s: unfinished(s) & (s[2] < _limit(right)), add, (right, right, jnp.int32(0))
         )
         return trees.nan_unless(~unfinished(end), end[1])
 

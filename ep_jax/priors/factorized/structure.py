@@ -1,6 +1,6 @@
 """The factorised structures, as the engine sees them."""
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -159,7 +159,7 @@ class Factorized(OnWeights):
         now = self.condition(sites, self.power, factorization)
         return Kept(now, jnp.asarray(self.power, self.slack.dtype))
 
-    def distribution(self, sites: NormalSite, factorization: Kept) -> Normal | Structured:
+    def distribution(self, sites: NormalSite, factorization: Kept) -> Any:
         return _shown(factorization.conditioned.q)
 
     def combinations(
@@ -208,7 +208,8 @@ class Factorized(OnWeights):
         return _Relay(self, total[:, None] - own, floored(total), jnp.zeros_like(self.prior.mean))
 
 
-def _shown(q: Structured) -> Normal | Structured:
+def _shown(q: Structured) -> Any:
+    """In the class that users get."""
     return normal(q.mean, q.variances) if isinstance(q, Independent) else q
 
 
