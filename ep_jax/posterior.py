@@ -108,12 +108,12 @@ class Posterior(eqx.Module):
     @property
     def marginals(self) -> Any:
         """What each site sees under `q`."""
-        return self._shown(self._result.moments.marginals)
+        return self._seen()[0]
 
     @property
     def cavities(self) -> Any:
         """What each site sees under `q / site^power`."""
-        return self._shown(self._result.moments.cavities)
+        return self._seen()[1]
 
     @property
     def status(self) -> Status:
@@ -204,6 +204,13 @@ class Posterior(eqx.Module):
             return value
         return trees.nan_unless(code <= worst, value)
 
+    def _seen(self) -> tuple[Any, Any]:
+        """The marginals and the cavities. A filter leaves them until they are read."""
+        moments = self._result.moments
+        if moments.marginals is None:
+            return self._compute(_seen_at_the_end)
+        return self._shown((moments.marginals, moments.cavities))
+
     def _shown_model(self) -> tuple[Any, Any]:
         leaves = jax.tree.leaves(self._model)
         return trees.put(self._model, self._shown({i: leaves[i] for i in self._learned}))
@@ -281,6 +288,14 @@ def _predict(
     prior: Predictive, factors: tuple[Factor, ...], result: Result, inputs: Any, joint: bool
 ) -> Distribution:
     return prior.predict(inputs, result.moments.sites, result.factorization, joint)
+
+
+def _seen_at_the_end(
+    prior: Prior, factors: tuple[Factor, ...], result: Result
+) -> tuple[Distribution, Distribution]:
+    structure = Problem(prior, factors, 1.0).structure
+    now = structure.condition(result.moments.sites, 1.0, result.factorization)
+    return now.marginals, now.cavities
 
 
 def _leave_one_out(prior: Prior, factors: tuple[Factor, ...], result: Result) -> Float[Array, " n"]:
