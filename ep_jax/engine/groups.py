@@ -10,7 +10,7 @@ It is a primitive because a group's size depends on the device, which is not kno
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -26,6 +26,7 @@ from ep_jax.engine import progress
 from ep_jax.programs import type_of
 
 T = TypeVar("T")
+Axes = tuple[tuple[int, ...], ...]
 
 # A group holds up to this many numbers, which a kernel gets through in about the time that it takes
 # to start. So the slowest problem's steps cost little more in a group than they would alone.
@@ -93,51 +94,70 @@ def widths(platform: str, size: int, entries: int) -> tuple[int, int]:
     return size, narrow if size >= 4 * narrow else size
 
 
+class _Batch(NamedTuple):
+    """An array of problems. Each operand has in front those `axes` of `shape` that it needs."""
+
+    jaxpr: Jaxpr
+    operands: tuple[Array, ...]
+    shape: tuple[int, ...]
+    axes: Axes
+
+    def member(self, index: Array, group: Group) -> list[Array]:
+        """One problem's results, and last whether it is unfinished."""
+        place = jnp.unravel_index(index, self.shape) if len(self.shape) > 1 else (index,)
+        pairs = zip(self.operands, self.axes, strict=True)
+        return eval_jaxpr(self.jaxpr, [x[tuple(place[a] for a in own)] for x, own in pairs], *group)
+
+    def members(self, indices: Int[Array, " k"], group: Group) -> list[Array]:
+        if len(indices) == 1:
+            return [jnp.asarray(x)[None] for x in self.member(indices[0], group)]
+        return jax.vmap(self.member, (0, None))(indices, group)
+
+    def everyone(self, group: Group) -> list[Array]:
+        """In the batch's shape. Nothing is gathered, so a batch over several devices stays so."""
+
+        def solve(*operands: Array) -> list[Array]:
+            return eval_jaxpr(self.jaxpr, operands, *group)
+
+        for axis in reversed(range(len(self.shape))):
+            solve = jax.vmap(solve, tuple(0 if axis in own else None for own in self.axes))
+        return solve(*self.operands)
+
+
 def _solve(
     platform: str,
     *operands: Array,
     jaxpr: Jaxpr,
     shape: tuple[int, ...],
-    axes: tuple[tuple[int, ...], ...],
+    axes: Axes,
     entries: int,
     shown: bool,
 ) -> list[Array]:
-    """Each operand has in front those `axes` of the batch's `shape` along which it varies."""
-
-    def member(index: Array, group: Group) -> list[Array]:
-        place = jnp.unravel_index(index, shape) if len(shape) > 1 else (index,)
-        own = [x[tuple(place[a] for a in its)] for x, its in zip(operands, axes, strict=True)]
-        return eval_jaxpr(jaxpr, own, *group)
-
-    def serve(indices: Array, group: Group) -> tuple[list[Array], Array]:
-        if indices.shape == (1,):
-            *results, unfinished = (jnp.asarray(x)[None] for x in member(indices[0], group))
-        else:
-            *results, unfinished = jax.vmap(member, (0, None))(indices, group)
-        return results, unfinished
-
-    def in_turn(index: Array) -> list[Array]:
-        results = member(index, Group(~yes, yes))[:-1]
-        if shown:
-            progress.report_problems(size - index - 1, size)
-        return results
-
-    yes, size = jnp.array(True), math.prod(shape)
-    if not shape:
-        return eval_jaxpr(jaxpr, operands, yes, yes)[:-1]
+    batch, size = _Batch(jaxpr, operands, shape, axes), math.prod(shape)
+    yes, no = jnp.array(True), jnp.array(False)
     # An exported program may leave its sizes open.
     known = isinstance(size, int) and isinstance(entries, int)
-    first, later = widths(platform, size, entries) if known else (size, size)
-    blank = [jnp.zeros((size, *x.shape), x.dtype) for x in map(type_of, jaxpr.outvars[:-1])]
+    free = known and not any(_mesh_axes(map(jax.typeof, operands), axes).values())
+    first, later = widths(platform, size, entries) if free and size > 1 else (size, size)
+
+    def in_turn(index: Array) -> list[Array]:
+        if shown:
+            progress.report_problems(size - index - 1, size)
+        return batch.member(index, Group(no, yes))
+
     if size == 0:
-        results = blank
+        results = [jnp.zeros((0, *x.shape), x.dtype) for x in map(type_of, jaxpr.outvars)]
     elif later == size:
-        results = serve(jnp.arange(size), Group(yes, yes))[0]
+        return batch.everyone(Group(yes, yes))[:-1]
     elif first == 1:
         results = lax.map(in_turn, jnp.arange(size, dtype=jnp.uint32))
+    elif first == size:
+        results = [lax.collapse(x, 0, len(shape)) for x in batch.everyone(Group(no, no))]
+        results = _through_queue(batch, results, later, shown)
     else:
-        results = _through_queue(serve, blank, first, later, shown)
-    return [x.reshape(*shape, *x.shape[1:]) for x in results]
+        blank = [jnp.zeros((size, *x.shape), x.dtype) for x in map(type_of, jaxpr.outvars[:-1])]
+        results = _through_queue(batch, [*blank, jnp.ones(size, bool)], later, shown)
+    return [x.reshape(*shape, *x.shape[1:]) for x in results[:-1]]
 
 
 class _Queue(NamedTuple):
@@ -148,46 +168,54 @@ class _Queue(NamedTuple):
     waiting: Int[Array, ""]
     results: list[Array]
 
+    def joined_by(self, indices: Int[Array, " k"], wanted: Bool[Array, " k"]) -> "_Queue":
+        size, ranks = len(self.ring), jnp.cumsum(wanted, dtype=jnp.int32)
+        places = jnp.where(wanted, (self.head + self.waiting + ranks - 1) % size, size)
+        ring = self.ring.at[places].set(indices, mode="drop")
+        return self._replace(ring=ring, waiting=self.waiting + ranks[-1])
 
-def _through_queue(
-    serve: Callable[[Array, Group], tuple[list[Array], Array]],
-    blank: list[Array],
-    first: int,
-    later: int,
-    shown: bool,
-) -> list[Array]:
-    size = len(blank[0])
 
-    def advance(queue: _Queue, width: int) -> _Queue:
-        seats = jnp.arange(width, dtype=jnp.int32)
+def _through_queue(batch: _Batch, results: list[Array], width: int, shown: bool) -> list[Array]:
+    """`results`, whose last says which are unfinished, once none is."""
+    size, seats = len(results[-1]), jnp.arange(width, dtype=jnp.int32)
+
+    def reported(queue: _Queue) -> _Queue:
+        if shown:
+            progress.report_problems(queue.waiting, size)
+        return queue
+
+    def advance(queue: _Queue) -> _Queue:
         taken = seats < queue.waiting
         # An empty seat repeats the first, and so adds no steps.
         indices = queue.ring[(queue.head + jnp.where(taken, seats, 0)) % size]
-        found, unfinished = serve(indices, Group(jnp.array(False), queue.waiting <= later))
+        found = batch.members(indices, Group(jnp.array(False), queue.waiting <= width))
         results = [whole.at[indices].set(x) for whole, x in zip(queue.results, found, strict=True)]
+        rest = (queue.head + width) % size, jnp.maximum(queue.waiting - width, 0)
+        return reported(_Queue(queue.ring, *rest, results).joined_by(indices, found[-1] & taken))
 
-        ranks = jnp.cumsum(unfinished & taken, dtype=jnp.int32)
-        places = (queue.head + queue.waiting + ranks - 1) % size
-        ring = queue.ring.at[jnp.where(unfinished & taken, places, size)].set(indices, mode="drop")
-        waiting = jnp.maximum(queue.waiting - width, 0) + ranks[-1]
-        if shown:
-            progress.report_problems(waiting, size)
-        return _Queue(ring, (queue.head + width) % size, waiting, results)
-
-    queue = _Queue(jnp.arange(size, dtype=jnp.int32), jnp.int32(0), jnp.int32(size), blank)
-    queue = queue if first == later else advance(queue, first)
-    return lax.while_loop(lambda q: q.waiting > 0, lambda q: advance(q, later), queue).results
+    everyone, zero = jnp.arange(size, dtype=jnp.int32), jnp.int32(0)
+    first = reported(_Queue(everyone, zero, zero, results).joined_by(everyone, results[-1]))
+    return lax.while_loop(lambda queue: queue.waiting > 0, advance, first).results
 
 
-def _types(*operands: Any, jaxpr: Jaxpr, shape: tuple[int, ...], **_: Any) -> tuple[list[Any], Any]:
-    types = [variable.aval for variable in jaxpr.outvars[:-1]]
-    for size in reversed(shape):
-        types = [unmapped_aval(size, 0, aval) for aval in types]
+def _mesh_axes(types: Iterable[Any], axes: Axes) -> dict[int, Any]:
+    """For each axis of the batch, the axes of an explicit mesh that it is split over."""
+    pairs = zip(types, axes, strict=True)
+    return {axis: x.sharding.spec[i] for x, own in pairs for i, axis in enumerate(own)}
+
+
+def _types(*operands: Any, jaxpr: Jaxpr, shape: tuple[int, ...], axes: Axes, **_: Any) -> Any:
+    types, split = [variable.aval for variable in jaxpr.outvars[:-1]], _mesh_axes(operands, axes)
+    if any(split.values()):
+        mesh = next(x.sharding.mesh for x in operands if any(x.sharding.spec))
+        types = [x.update(sharding=x.sharding.update(mesh=mesh)) for x in types]
+    for axis in reversed(range(len(shape))):
+        types = [unmapped_aval(shape[axis], 0, aval, split[axis]) for aval in types]
     return types, jaxpr.effects
 
 
 def _add_axis(
-    operands: list[Array], dims: list[int | None], *, shape: Any, axes: Any, **others: Any
+    operands: list[Array], dims: list[int | None], *, shape: Any, axes: Axes, **others: Any
 ) -> tuple[list[Array], list[int]]:
     pairs = list(zip(operands, dims, strict=True))
     size = next(x.shape[dim] for x, dim in pairs if dim is not None)
