@@ -15,7 +15,7 @@ VARIANCE = 0.1
 
 
 def clicks(features):
-    """Rows of ones with probit labels. With "zipf", a few features are common, and one is in all."""
+    """Rows of ones with probit labels. With "zipf", a few features are common and one is in all."""
     rng, shape = np.random.default_rng(0), (ROWS + HELD_OUT, WIDTH)
     if features == "zipf":
         ranks = np.exp(rng.uniform(0, np.log(SIZE), shape)).astype(np.int32)

@@ -61,7 +61,8 @@ def in_one_kernel(fn: Callable[[S], T], state: S) -> T:
     @jax.custom_batching.sequential_vmap
     def marked(arrays: list[Array], captured: list[Array]) -> list[Array]:
         results = call(*jax.lax.optimization_barrier((arrays, captured)))
-        return set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)[0]
+        tagged: Any = set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+        return tagged[0]
 
     # The attribute goes to whatever makes a result, which must be this call and no earlier one.
     made = [variable for equation in jaxpr.eqns for variable in equation.outvars]

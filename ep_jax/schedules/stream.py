@@ -14,7 +14,7 @@ from ep_jax import trees
 from ep_jax.engine import implicit
 from ep_jax.engine.likelihood import Likelihood
 from ep_jax.factors.base import trusted
-from ep_jax.families import Normal, NormalSite
+from ep_jax.families import Normal, NormalSite, Site
 from ep_jax.families.normal import normal
 from ep_jax.one_kernel import in_one_kernel, is_plain
 from ep_jax.priors.filter import Absorbed, Combination, Filter, absorb_in_turn
@@ -62,7 +62,7 @@ def stream(
 
 def _step(
     likelihood: Likelihood, indices: Int[Array, " k"], cavities: Normal
-) -> tuple[NormalSite, Float[Array, " k"]]:
+) -> tuple[Any, Float[Array, " k"]]:
     """Sites and log normalisers. A failure shows in the normaliser alone, and leaves `q` as it is.
 
     An index past the end gives a neutral site.
@@ -92,7 +92,8 @@ def _one_by_one(
     weights, (absorbed, found) = _quickly(
         lambda start: absorb_in_turn(start, rows, site_for, indices), weights, likelihood
     )
-    return weights, Streamed(absorbed, *(found or _step(likelihood, indices, absorbed.before)))
+    sites, log_normalizers = _step(likelihood, indices, absorbed.before) if plain else found
+    return weights, Streamed(absorbed, sites, log_normalizers)
 
 
 def _together(
@@ -143,7 +144,7 @@ def _(primals: Any, tangents: Any, *, block: int | None) -> Any:
     result = stream(*primals, block=block)
     cavities, sites = result[1].absorbed.before, result[1].sites
 
-    def propose(likelihood: Likelihood, cavities: Normal) -> tuple[NormalSite, Array]:
+    def propose(likelihood: Likelihood, cavities: Normal) -> tuple[Site, Array]:
         tilted, sites = likelihood.propose(cavities)
         return sites, tilted.log_normalizer
 
