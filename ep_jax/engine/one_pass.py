@@ -18,11 +18,21 @@ def one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Resu
     name = type(options.schedule).__name__
     if options.init is not None or not is_one(options.power):
         raise ValueError(f"{name} makes one pass from the prior, and takes no init or power")
-    sites, log_normalizers, known, gaps = options.schedule.run(problem)
+    sites, log_normalizers, known, turns = options.schedule.run(problem)
     log_evidence = log_normalizers.sum()
     iterate = problem.evaluate_with(sites, known)
+    moments = problem.moments(iterate)
+    if turns is None:
+        gaps = problem.gaps(iterate)
+    else:
+        # A row's gap is then what the projection took from its tilted moments.
+        before, after = turns
+        gaps = after.gap(before * sites / after)
+        now = trees.replace(iterate.conditioned, marginals=after, cavities=before)
+        iterate = iterate._replace(conditioned=now)
+        moments = moments._replace(marginals=None, cavities=before)
 
-    seen, fixed = trees.frozen((iterate, problem))
+    seen = trees.frozen(iterate)
     proper, errors = seen.conditioned.marginals.is_proper(), resolution.error(seen)
     finite = trees.finite_rows((seen.sites, log_normalizers))
     impossible = log_normalizers[jnp.argmin(finite)] == -jnp.inf
@@ -35,8 +45,7 @@ def one_pass(problem: Problem, options: Options, valid: Bool[Array, ""]) -> Resu
     )
 
     one = jnp.ones((), jnp.int32)
-    least = jnp.nanmin(seen.conditioned.cavities.least_precision())
-    gap = (fixed.gaps(seen) if gaps is None else trees.frozen(gaps)).max()
-    record = Record(gap, jnp.ones_like(least), one - 1, least, -trees.frozen(log_evidence))
-    history = jax.tree.map(jnp.atleast_1d, record)
-    return Result(problem.moments(iterate), log_evidence, known, status, one, history, one - 1)
+    least = seen.conditioned.cavities.least_precision().min()
+    record = Record(gaps.max(), jnp.ones_like(least), one - 1, least, -log_evidence)
+    history = jax.tree.map(jnp.atleast_1d, trees.frozen(record))
+    return Result(moments, log_evidence, known, status, one, history, one - 1)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ep_jax.engine.problem import Iterate, Problem
 from ep_jax.factors.base import Factor, Power
-from ep_jax.families import Site
+from ep_jax.families import Distribution, Site
 from ep_jax.fields import Declared
 from ep_jax.priors.base import Prior
 
@@ -89,13 +89,14 @@ class Passed(NamedTuple):
     Attributes:
         log_normalizers: each site's term in the schedule's own estimate of the log evidence.
         factorization: what the structure finds `q` from.
-        gaps: for the history, or `None` to have them found by one more step at every site.
+        turns: what each site saw before and after its own turn. If they are given, the run is
+            judged on them, and the last marginals are found only when they are read.
     """
 
     sites: Site
     log_normalizers: Float[Array, " n"]
     factorization: Any
-    gaps: Float[Array, " n"] | None = None
+    turns: tuple[Distribution, Distribution] | None = None
 
 
 class OnePass(Schedule):

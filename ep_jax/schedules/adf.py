@@ -47,7 +47,5 @@ class ADF(OnePass):
             sites, log_normalizers, _ = visit(likelihood, tracker, problem.neutral(), order, 1, 1.0)
             return Passed(sites, log_normalizers, problem.structure.factorize(sites))
         weights, found = stream(tracker.weights, tracker.rows, likelihood, block=self.block)
-        (before, after), sites, log_normalizers = found
-        # A row's gap is what the projection took from its tilted moments.
-        gaps = after.gap(before * sites / after)
-        return Passed(sites, log_normalizers, Filtered(weights, found.absorbed), gaps)
+        absorbed, sites, log_normalizers = found
+        return Passed(sites, log_normalizers, Filtered(weights, absorbed), absorbed)
