@@ -17,7 +17,7 @@ SIZES = [
     ("correlated", 20_000, 50),
     ("correlated", 300, 3000),
     ("matches", 50_000, 2000),
-    ("hashed", 20_000, 2**20),
+    ("hashed", 2000, 2**20),
 ]
 
 

@@ -153,13 +153,13 @@ def test_more_rank_is_closer():
 
 @pytest.mark.parametrize("structure", STRUCTURES[1:], ids=str)
 def test_sparse_rows_masks_and_weights(structure):
-    # With more columns than rows the means are solved by iteration alone.
+    # The means are solved by iteration alone, and most columns are never touched.
     rng, (_, y) = np.random.default_rng(1), data()
-    indices, values = rng.integers(40, size=(20, 4)), rng.normal(size=(20, 4))
-    X = sparse.coo_matrix((values.ravel(), (np.arange(80) // 4, indices.ravel())), (20, 40))
-    weight, groups = rng.integers(3, size=20), np.minimum(np.arange(40) // 2, 12)
+    indices, values = rng.integers(20, size=(20, 4)) ** 2 // 2, rng.normal(size=(20, 4))
+    X = sparse.coo_matrix((values.ravel(), (np.arange(80) // 4, indices.ravel())), (20, 200))
+    weight, groups = rng.integers(3, size=20), np.maximum(np.arange(200) // 2, 6)
     factor = ep.factors.Probit(y, weight=weight)
-    post = run(ep.Rows(indices, values, size=40), factor, structure, groups)
+    post = run(ep.Rows(indices, values, size=200), factor, structure, groups)
     rows = np.repeat(np.arange(20), weight)
     other = run(X.toarray()[rows], ep.factors.Probit(y[rows]), structure, groups)
     assert_same(post, other)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ep_jax import solvers, trees
 from ep_jax.families.entries import stored
-from ep_jax.linalg import diagonal, matmul, matvec
+from ep_jax.linalg import diagonal, matmul
 from ep_jax.rows import Design, Rows
 
 # Each stack is compiled by itself. So it takes in smaller blocks while padding them leaves it
@@ -90,7 +90,9 @@ class Partition:
         return entries[self.start + self.place]
 
     def times(self, entries: Float[Array, " e"], x: Float[Array, " d"]) -> Float[Array, " d"]:
-        return self.scattered(list(map(matvec, self.stacks(entries), self.gathered(x))))
+        # A batch of tiny products is faster written out, and large ones are no slower.
+        pairs = zip(self.stacks(entries), self.gathered(x), strict=True)
+        return self.scattered([jnp.sum(stack * own[:, None], axis=2) for stack, own in pairs])
 
     def inverted(self, entries: Float[Array, " e"]) -> tuple[Float[Array, " e"], Float[Array, ""]]:
         """The matrix's inverse and its log determinant."""

@@ -6,7 +6,7 @@ from ep_jax.priors.base import OnWeights
 from ep_jax.priors.factorized.filtered import Filterable
 from ep_jax.priors.factorized.forms import Form
 from ep_jax.priors.factorized.structure import Factorized
-from ep_jax.priors.factorized.weights import Weights, in_form
+from ep_jax.priors.factorized.weights import Weights
 from ep_jax.rows import Design
 
 
@@ -14,4 +14,4 @@ def structure_of(
     design: Design, offset: Float[Array, " n"], weights: Weights, form: Form
 ) -> OnWeights:
     """For a prepared `design`, with sites on `design @ weights + offset`."""
-    return Filterable(Factorized(design, offset, in_form(weights, form)))
+    return Filterable(Factorized(design, offset, weights, form))

@@ -46,11 +46,17 @@ class Subspace(Parts):
     sizes: Float[Array, " d"]
     precision: Float[Array, "k k"]
 
-    def __init__(self, design: Design, prior: LowRankNormal, copies: Float[Array, " n"]) -> None:
+    def __init__(
+        self,
+        design: Design,
+        prior: LowRankNormal,
+        copies: Float[Array, " n"],
+        start: Float[Array, "d k"],
+    ) -> None:
         scale = lax.rsqrt(prior.diagonal)
         design, factor = scaled(design, scale), scale[:, None] * prior.factor
         totals = design.squared().transposed_times(copies)
-        self.prior, self.basis = prior, _basis(design, copies, totals, factor)
+        self.prior, self.basis = prior, _basis(design, copies, totals, factor, start)
         rest = remainder(design, self.basis)
         self.features = rest.features
         self.sizes = 1 - (1 - _LEAST_SIZE) * jnp.sum(self.basis**2, axis=1)
@@ -91,6 +97,11 @@ class Subspace(Parts):
         return trees.build(LowRankNormal, mean=mean, diagonal=own, factor=factor, core=core)
 
 
+def random_start(size: int, rank: int) -> Float[Array, "d k"]:
+    """For the subspace iteration: the same in both dtypes, and in the first columns at any rank."""
+    return jax.random.normal(jax.random.key(0, impl="threefry2x32"), (rank, size), jnp.float32).T
+
+
 def _ratio(part: Array, whole: Array, otherwise: float) -> Array:
     return jnp.where(whole > 0, part / jnp.where(whole > 0, whole, 1), otherwise)
 
@@ -100,6 +111,7 @@ def _basis(
     copies: Float[Array, " n"],
     totals: Float[Array, " d"],
     factor: Float[Array, "d k"],
+    start: Float[Array, "d k"],
 ) -> Float[Array, "d k"]:
     """The directions of the prior's `factor`, and in the room that is left those of the design."""
     size, rank = factor.shape
@@ -116,8 +128,6 @@ def _basis(
         right = jax.vmap(design.transposed_times, 1, 1)(left)
         return orthonormal(jnp.where(taken, held, jnp.roll(right, taken.sum(), axis=1)))
 
-    # The same start for both dtypes, and for the first columns at every rank.
-    key = jax.random.key(0, impl="threefry2x32")
-    start = jax.random.normal(key, (rank, size), jnp.float32).T.astype(factor.dtype)
+    start = start.astype(factor.dtype)
     start -= matmul(held, matmul(held.T, start))
     return lax.fori_loop(0, _ITERATIONS, improve, start)

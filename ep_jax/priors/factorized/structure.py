@@ -16,11 +16,14 @@ from ep_jax.families.structured import BlockNormal, Independent, LowRankNormal, 
 from ep_jax.priors.base import Conditioned, OnWeights, Surrogate, Tracker
 from ep_jax.priors.dense.structure import floored
 from ep_jax.priors.factorized import means, messages
-from ep_jax.priors.factorized.low_rank import Subspace
+from ep_jax.priors.factorized.forms import Blocks, Form
+from ep_jax.priors.factorized.low_rank import Subspace, random_start
 from ep_jax.priors.factorized.means import System
 from ep_jax.priors.factorized.messages import Network, Round
 from ep_jax.priors.factorized.parts import Grouped, Parts, Singles, Table
+from ep_jax.priors.factorized.touched import Touched, narrowed
 from ep_jax.priors.factorized.trackers import tracker_of
+from ep_jax.priors.factorized.weights import Weights, in_form
 from ep_jax.priors.subtraction import centred
 from ep_jax.rows import Design
 
@@ -60,6 +63,7 @@ class Factorized(OnWeights):
     parts that its own row makes, which `q` drops. The evidence is Bethe's.
 
     Attributes:
+        touched: the whole model, if `design` and `prior` hold only some of its columns.
         slack: a negligible variance of its own for each row of zeros, and else zero.
         parts: `None` until `for_sites`.
     """
@@ -67,18 +71,26 @@ class Factorized(OnWeights):
     design: Design
     offset: Float[Array, " n"]
     prior: Structured
+    touched: Touched | None
     slack: Float[Array, " n"]
     parts: Parts | None
     power: Power
 
-    def __init__(self, design: Design, offset: Float[Array, " n"], prior: Structured) -> None:
-        self.design, self.offset, self.prior = design, offset, prior
+    def __init__(
+        self, design: Design, offset: Float[Array, " n"], weights: Weights, form: Form
+    ) -> None:
+        self.design, self.prior, self.touched = design, in_form(weights, form), None
+        if isinstance(weights, Normal) and not isinstance(form, Blocks):
+            self.design, self.prior, self.touched = narrowed(design, self.prior)
+        self.offset = offset
         norms = lax.stop_gradient(stored(design.squared()).sum(axis=1))
         self.slack, self.parts, self.power = floored(norms) - norms, None, 1.0
 
     def for_sites(self, power: Power, copies: Float[Array, " n"]) -> "Factorized":
         if isinstance(self.prior, LowRankNormal):
-            parts = Subspace(self.design, self.prior, copies)
+            start = random_start((self.touched or self).design.shape[1], len(self.prior.core))
+            start = start if self.touched is None else trees.take(start, self.touched.columns)
+            parts = Subspace(self.design, self.prior, copies, start)
         elif isinstance(self.prior, BlockNormal):
             parts = Grouped(self.design, self.prior)
         else:
@@ -146,7 +158,8 @@ class Factorized(OnWeights):
         now = messages.send(network, others)
         q = network.parts.distribution(self.prior.mean, now.belief)
         shift = means.moving(system, q, known.shift)
-        return others, shift, now, trees.replace(q, mean=self.prior.mean + shift)
+        q = trees.replace(q, mean=self.prior.mean + shift)
+        return others, shift, now, q if self.touched is None else self.touched.expanded(q)
 
     def variable(
         self, sites: NormalSite, conditioned: Conditioned, factorization: Solved
@@ -192,8 +205,9 @@ class Factorized(OnWeights):
         return jnp.maximum(jnp.abs(moves), jnp.abs(growth)).max()
 
     def tracker(self, at: tuple[NormalSite, Conditioned, Solved] | None) -> Tracker:
-        q = self.prior if at is None else cast(_Conditioned, at[1]).q
-        return tracker_of(self.design, self.offset, _shown(q), at)
+        whole = self.touched or self
+        q = whole.prior if at is None else cast(_Conditioned, at[1]).q
+        return tracker_of(whole.design, self.offset, _shown(q), at)
 
     def response(
         self, sites: NormalSite, conditioned: Conditioned, factorization: Solved
