@@ -17,16 +17,16 @@ from ep_jax.linalg import matmul
 from ep_jax.priors.base import Surrogate
 
 _DEPTH = 8
-_MOST_ITERATIONS = 40
+_MOST_ITERATIONS, _LEAN_ITERATIONS = 40, 8
 # Extrapolation needs a nearly linear map: a residual that is below this size, and not growing.
 _LINEAR = 0.1
 _GROWTH = 1.5
+# The history starts again when a difference has less than this share outside it.
+_DEPENDENT = 1e-3
 # No coordinate moves by more than this many of its natural units in one iteration.
 _REACH = 1.0
 # Log-concave factors on an exact surrogate converge as fast with less memory, and longer steps.
 _BOLD_DEPTH, _BOLD_REACH = 3, 4.0
-# With more coordinates than this, their history costs more than the iterations that it saves.
-_MANY = 2**16
 # Rounding has stopped a residual below this size that has not fallen for so many iterations.
 _SMALL, _IDLE = 0.01, 3
 
@@ -67,9 +67,16 @@ class _State(NamedTuple):
 
 
 def settle(
-    likelihood: Likelihood, surrogate: Surrogate, cavities: Distribution, goal: Float[Array, ""]
+    likelihood: Likelihood,
+    surrogate: Surrogate,
+    cavities: Distribution,
+    goal: Float[Array, ""],
+    lean: bool = False,
 ) -> Site:
-    """Sites near a fixed point on the surrogate, from `cavities`, to a residual of `goal`."""
+    """Sites near a fixed point on the surrogate, from `cavities`, to a residual of `goal`.
+
+    A `lean` iteration keeps no history, and so does not extrapolate.
+    """
     power, start, exact = likelihood.power, cavities.coordinates()[0], surrogate.exact
     bold = exact and likelihood.log_concave
     depth, reach = (_BOLD_DEPTH, _BOLD_REACH) if bold else (_DEPTH, _REACH)
@@ -95,12 +102,16 @@ def settle(
         if history is not None:
             history, mixed = _mixed(history, jnp.stack([scaled, last.x, residual]), plain)
             move = mixed[1] + share * mixed[2] - last.x
-        x = last.x + move * (reach / jnp.maximum(felt * jnp.abs(move / units).max(), reach))
+        # Narrow cavities excuse a long move of a mean, whose unit is a deviation, and of no other.
+        length = jnp.abs(move * jnp.where(units == 1, 1, felt / units)).max()
+        x = last.x + move * (reach / jnp.maximum(length, reach))
 
         better = (size < last.least) | (last.iterations == 0)
         best, least = trees.select(better, (sites, size), (last.best, last.least))
         idle, iterations = jnp.where(better, 0, last.idle + 1), last.iterations + 1
-        going = (iterations < _MOST_ITERATIONS) & (size > goal / (10 if exact else 1))
+        going = (iterations < (_LEAN_ITERATIONS if lean else _MOST_ITERATIONS)) & (
+            size > goal / (10 if exact else 1)
+        )
         if exact:
             # The gap at these sites is the next residual, which the latest rate foretells.
             # That rate is too hopeful where it came from extrapolating.
@@ -114,7 +125,7 @@ def settle(
     first = _State(
         x=start.ravel(),
         scaled=zeros[0, 0],
-        history=None if bold and start.size > _MANY else _History(zeros[:, 0], zeros, zero + depth),
+        history=None if lean else _History(zeros[:, 0], zeros, zero + depth),
         size=infinity,
         share=jnp.ones_like(infinity),
         best=cavities.neutral(),
@@ -144,9 +155,13 @@ def _mixed(last: _History, table: Float[Array, "3 m"], afresh: Array) -> tuple[_
         jnp.where(afresh | (last.age >= depth), 0, last.age + 1),
     )
     differences = jnp.where(slots < age - 1, last.differences, 0)
-    new = table - last.table
-    new -= matmul(matmul(differences[0], new[0]), differences)
-    new *= lax.rsqrt(matmul(new[0], new[0]) + jnp.finfo(table.dtype).tiny)
+    change = table - last.table
+    new = change - matmul(matmul(differences[0], change[0]), differences)
+    # Where few modes are left, as among equal sites, a further difference would be all rounding.
+    remainder, whole = matmul(new[0], new[0]), matmul(change[0], change[0])
+    spent = remainder < _DEPENDENT**2 * whole
+    age, differences, new = trees.select(spent, (1, 0, change), (age, differences, new))
+    new *= lax.rsqrt(jnp.where(spent, whole, remainder) + jnp.finfo(table.dtype).tiny)
     differences = jnp.where(slots == age - 1, new[:, None], differences)
     mixed = table - matmul(matmul(differences[0], table[0]), differences)
     return _History(table, differences, age), mixed

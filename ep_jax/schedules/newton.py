@@ -7,11 +7,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ep_jax import trees
+from ep_jax.engine.likelihood import Likelihood
 from ep_jax.engine.problem import Problem
 from ep_jax.engine.resolution import default_tolerance
 from ep_jax.factors.base import Power
 from ep_jax.families import Distribution, Site
-from ep_jax.priors.base import Conditioned, Surrogate
+from ep_jax.priors.base import Conditioned, Pilot, Surrogate
 from ep_jax.schedules.anderson import settle
 
 # The residual to which the sketch is solved. It is itself only about this good.
@@ -36,30 +37,30 @@ def newton_target(
     # The error of the linearisation is about the squared gap, so solving further would be wasted.
     eps = float(jnp.finfo(gap.dtype).eps)
     goal = jnp.maximum(1e-3 * jnp.minimum(gap, 1) ** 2, max(1e-8, 8 * eps))
-    cavities = at[1].cavities
-    if isinstance(problem.structure, Surrogate) and problem.structure.exact:
-        surrogate, goal = response(), jnp.minimum(1e-3 * gap, default_tolerance(gap.dtype) / 3)
-        if sketch is not None and problem.likelihood.log_concave:
-            cavities = _piloted(problem, cavities, begun)
-    elif sketch is None:
+    likelihood, cavities, structure = problem.likelihood, at[1].cavities, problem.structure
+    if isinstance(structure, Surrogate) and structure.exact:
+        goal = jnp.minimum(1e-3 * gap, default_tolerance(gap.dtype) / 3)
+        pilot = structure.pilot() if sketch is not None and likelihood.log_concave else None
+        if pilot is None:
+            return settle(likelihood, structure, cavities, goal)
+        return lax.cond(
+            begun,
+            lambda: settle(likelihood, structure, cavities, goal),
+            lambda: _from_pilot(likelihood, structure, pilot, goal),
+        )
+    if sketch is None:
         surrogate = response()
     else:
         surrogate = _Either(begun, trees.if_any(begun, response), sketch)
         goal = jnp.where(begun, goal, _ROUGH)
-    return settle(problem.likelihood, surrogate, cavities, goal)
+    return settle(likelihood, surrogate, cavities, goal)
 
 
-def _piloted(problem: Problem, cavities: Distribution, begun: Bool[Array, ""]) -> Distribution:
-    """`cavities` once `begun`. Before that, the marginals given a few rows if those will do."""
-    if (pilot := problem.structure.pilot()) is None:
-        return cavities
-
-    def solved() -> Distribution:
-        few, first = problem.likelihood.thinned(pilot.rows), pilot.structure.marginals()
-        found = pilot.marginals(settle(few, pilot.structure, first, jnp.asarray(_ROUGH)))
-        return trees.select(found.is_proper().all(), found, cavities)
-
-    return lax.cond(begun, lambda: cavities, solved)
+def _from_pilot(likelihood: Likelihood, whole: Any, pilot: Pilot, goal: Float[Array, ""]) -> Site:
+    """From what a few rows tell, plain steps on all of them are nearly Newton's."""
+    few, first = likelihood.thinned(pilot.rows), pilot.structure.marginals()
+    found = pilot.marginals(settle(few, pilot.structure, first, jnp.asarray(_ROUGH)))
+    return settle(likelihood, whole, found, goal, lean=True)
 
 
 class _Either(Surrogate):

@@ -99,7 +99,9 @@ def propagate(network: Network) -> tuple[Table, Belief, Float[Array, ""]]:
         # A change against the direction of the rounds is rounding.
         ahead, noise = change.max(), -change.min()
         unsettled = (ahead > jnp.maximum(goal, 4 * noise)) & ~jnp.isnan(now.total).any()
-        return _State(now.others, now.belief, jnp.maximum(ahead, noise), unsettled, state.rounds + 1)
+        return _State(
+            now.others, now.belief, jnp.maximum(ahead, noise), unsettled, state.rounds + 1
+        )
 
     belief = trees.zeros_for(lambda: network.parts.belief(start))
     first = _State(start, belief, jnp.zeros((), start.dtype), jnp.array(True), jnp.int32(0))
