@@ -86,7 +86,7 @@ def statsmodels(count, n, columns):
     from statsmodels.api import Probit
 
     X, y = (part[:_PEERS_SHARE] for part in _problems(count, n, columns))
-    return lambda: {"mean": [Probit(*own).fit(disp=False).params for own in zip(y, X, strict=True)]}
+    return lambda: {"mean": [Probit(*own, check_rank=False).fit(disp=False).params for own in zip(y, X, strict=True)]}
 
 
 def peers():

@@ -10,7 +10,7 @@ It is a primitive because a group's size depends on the device, which is not kno
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -137,8 +137,7 @@ def _solve(
     yes, no = jnp.array(True), jnp.array(False)
     # An exported program may leave its sizes open.
     known = isinstance(size, int) and isinstance(entries, int)
-    free = known and not any(_mesh_axes(map(jax.typeof, operands), axes).values())
-    first, later = widths(platform, size, entries) if free and size > 1 else (size, size)
+    first, later = widths(platform, size, entries) if known and size > 1 else (size, size)
 
     def in_turn(index: Array) -> list[Array]:
         if shown:
@@ -198,19 +197,10 @@ def _through_queue(batch: _Batch, results: list[Array], width: int, shown: bool)
     return lax.while_loop(lambda queue: queue.waiting > 0, advance, first).results
 
 
-def _mesh_axes(types: Iterable[Any], axes: Axes) -> dict[int, Any]:
-    """For each axis of the batch, the axes of an explicit mesh that it is split over."""
-    pairs = zip(types, axes, strict=True)
-    return {axis: x.sharding.spec[i] for x, own in pairs for i, axis in enumerate(own)}
-
-
-def _types(*operands: Any, jaxpr: Jaxpr, shape: tuple[int, ...], axes: Axes, **_: Any) -> Any:
-    types, split = [variable.aval for variable in jaxpr.outvars[:-1]], _mesh_axes(operands, axes)
-    if any(split.values()):
-        mesh = next(x.sharding.mesh for x in operands if any(x.sharding.spec))
-        types = [x.update(sharding=x.sharding.update(mesh=mesh)) for x in types]
-    for axis in reversed(range(len(shape))):
-        types = [unmapped_aval(shape[axis], 0, aval, split[axis]) for aval in types]
+def _types(*operands: Any, jaxpr: Jaxpr, shape: tuple[int, ...], **_: Any) -> tuple[list[Any], Any]:
+    types = [variable.aval for variable in jaxpr.outvars[:-1]]
+    for size in reversed(shape):
+        types = [unmapped_aval(size, 0, aval) for aval in types]
     return types, jaxpr.effects
 
 
