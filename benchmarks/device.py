@@ -23,7 +23,6 @@ from benchmarks.harness import time_calls
 
 KERNEL = (2.0, 4.0)
 # Errors are in standard deviations for a mean, and relative for a variance or the evidence.
-# Products that are rounded to ten bits, as a GPU's are by default, break the limit for float32.
 LIMITS = {"float32": 1e-3, "float64": 1e-5}
 # No case is begun after this many seconds.
 DEADLINE = 420

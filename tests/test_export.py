@@ -18,9 +18,9 @@ N, D = 24, 10
 KEY = jax.random.key(0)
 
 
-def faults(fn, *arguments):
+def faults(fn, *arguments, platforms=("cuda", "tpu")):
     """What in the lowered program would be slow, inexact or refused on a GPU or a TPU."""
-    exported = jax.export.export(jax.jit(fn), platforms=["cuda", "tpu"])(*arguments)
+    exported = jax.export.export(jax.jit(fn), platforms=platforms)(*arguments)
     found = set()
     for line in exported.mlir_module().splitlines():
         if re.search(r"[<x]f64>", line):
@@ -160,4 +160,5 @@ def test_a_program_is_fit_for_accelerators(name, accelerator, float32):
 def test_the_search_finds_what_it_looks_for():
     assert faults(lambda A: A @ A, np.eye(3)) == {"float64", "a product at reduced precision"}
     with pytest.raises(NotImplementedError, match="host_callbacks"):
-        faults(lambda x: jax.debug.callback(print, x), np.float32(1))
+        faults(lambda x: jax.debug.callback(print, x), np.float32(1), platforms=["cpu"])
+    assert "lapack_dpotrf_ffi" in faults(jnp.linalg.cholesky, np.eye(3), platforms=["cpu"])
