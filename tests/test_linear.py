@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, optimize, sparse, special, stats
 
 import ep_jax as ep
-from ep_jax.factors import Gaussian, Multiclass, Probit, Step
+from ep_jax.factors import Gaussian, Interval, Multiclass, Probit, Step
 from ep_jax.kernels import DotProduct
 from ep_jax.schedules import ADF, Sequential
 
@@ -318,3 +318,23 @@ def test_many_sorted_rows_reach_the_fixed_point(dtype):
     std = np.sqrt(np.diag(covariance))
     pairs = [((post.mean - again) / std, 0), (post.variance / std**2, 1)]
     close(pairs, 1e-5 if dtype == np.float64 else 2e-3)
+
+
+@pytest.mark.parametrize(
+    "hard", [lambda: Step(np.ones(600)), lambda: Interval(np.zeros(600), np.inf)]
+)
+def test_many_equal_constraints_converge(hard, dtype):
+    """All sites are alike, so the fixed point is the root of two equations."""
+
+    def mismatch(site):
+        precision, slope = np.exp(site)
+        variance = 1 / (1 + 599 * precision)
+        _, mean, spread = oracles.label_moments([1], 0.0)(0, 599 * slope * variance, variance)
+        return np.log([1 / spread / (1 + 600 * precision), mean / spread / (600 * slope)])
+
+    post = ep.infer(ep.Linear(np.ones(600)), hard())
+    start = np.log([post.sites.precision[0], post.sites.precision_mean[0]])
+    precision, slope = 600 * np.exp(optimize.fsolve(mismatch, start.astype(float)))
+    pairs = [(post.variance * (1 + precision), 1), (post.mean * (1 + precision) / slope, 1)]
+    close(pairs, 1e-4 if dtype == np.float64 else 5e-3)
+    assert post.sweeps < 30

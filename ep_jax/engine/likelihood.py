@@ -110,6 +110,10 @@ class Likelihood(eqx.Module):
         return all(factor.log_concave for factor in self.factors)
 
     @property
+    def hard(self) -> bool:
+        return any(factor.hard for factor in self.factors)
+
+    @property
     def stationary(self) -> bool:
         return all(factor.stationary for factor in self.factors)
 

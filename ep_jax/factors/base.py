@@ -80,6 +80,8 @@ class Factor(Declared):
 
     log_concave: ClassVar[bool] = False
     """A promise that spares quadrature its search for modes, and the default its caution."""
+    hard: ClassVar[bool] = False
+    """Whether it is a constraint, many of which can stall parallel steps."""
     stationary: ClassVar[bool] = True
     """Whether the moments are exactly the derivatives of the log normaliser in the cavity."""
     contrasts: ClassVar[bool] = False

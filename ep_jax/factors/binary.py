@@ -144,6 +144,8 @@ class Step(Binary):
 
     flip: Float[Array, "*n"] = field("parameter", constraint=constraints.between(0.0, 0.5))
 
+    hard: ClassVar[bool] = True
+
     def __init__(
         self, y: Numbers, flip: Numbers = 0.0, *, mask: Numbers = None, weight: Numbers = None
     ) -> None:

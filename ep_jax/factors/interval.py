@@ -33,6 +33,7 @@ class Interval(Factor):
     upper: Float[Array, "*n"] = field("data", constraint=constraints.upper_bound)
 
     log_concave: ClassVar[bool] = True
+    hard: ClassVar[bool] = True
 
     def __init__(
         self, lower: Numbers, upper: Numbers, *, mask: Numbers = None, weight: Numbers = None

@@ -14,7 +14,7 @@ from ep_jax.engine.step import damp
 from ep_jax.families import Site
 from ep_jax.priors.base import Surrogate
 from ep_jax.schedules.descent import Descent, descend, descent_from, no_descent
-from ep_jax.schedules.newton import newton_target
+from ep_jax.schedules.newton import is_exact, newton_target
 from ep_jax.schedules.sequential import sequential_move
 
 # Newton steps need not lower the gap every time. They are shortened once it has not fallen for
@@ -36,6 +36,7 @@ class _State(NamedTuple):
         descent: the double loop's state, or `None` where that is not compiled.
         cautious: whether the fallback takes the next step.
         descending: whether it took the last one.
+        in_turn: whether it has given up, and sequential sweeps have taken over.
     """
 
     sketch: Surrogate | None
@@ -47,6 +48,7 @@ class _State(NamedTuple):
     step_size: Float[Array, ""] | float = 1.0
     cautious: Bool[Array, ""] | bool = False
     descending: Bool[Array, ""] | bool = False
+    in_turn: Bool[Array, ""] | bool = False
 
 
 class Auto(Iterative):
@@ -56,7 +58,8 @@ class Auto(Iterative):
     are linearised around the latest exact ones, which squares the gap. Three to five sweeps are
     usual. Steps are halved while the gap does not fall. If that does not help, it drops the
     caller's `init`, and then turns to the steps of `DoubleLoop`. Log-concave factors turn to
-    `Sequential(step_size=0.5)` on a shared variable, and elsewhere need no fallback.
+    `Sequential(step_size=0.5)` on a shared variable, and elsewhere need no fallback. Hard
+    constraints in weight space turn to it too, if need be after the double loop.
 
     >>> post = ep.infer(ep.Normal(0.0, variance=1.0), ep.factors.Probit([1, 1, 0]))
     >>> print(post.status)
@@ -92,15 +95,15 @@ class Auto(Iterative):
             return newton_target(problem, iterate.at, gap, state.sketch, begun)
 
         def sequential() -> Move:
-            order = jnp.arange(problem.likelihood.size)
-            return sequential_move(
-                problem, iterate.at, order, 1, jnp.full_like(gap, _CAUTIOUS_STEP)
-            )
+            order, step = jnp.arange(problem.likelihood.size), jnp.full_like(gap, _CAUTIOUS_STEP)
+            move = sequential_move(problem, iterate.at, order, 1, step)
+            return move._replace(energy=jnp.full_like(gap, jnp.nan))
 
-        descent, restart = state.descent, astray
+        descent, restart, in_turn = state.descent, astray, state.in_turn
         if descent is not None:
             new = descent_from(iterate.sites, iterate.conditioned, None)
             start, wanted = trees.select(state.descending, descent, new), state.cautious
+            wanted &= ~jnp.asarray(in_turn)
             target = lax.cond(eqxi.unvmap_any(start.point.lost), solve, lambda: iterate.sites)
             target = damp(iterate.sites, target, jnp.where(state.sketching, 1, step_size))
             descent = lax.cond(
@@ -109,6 +112,10 @@ class Auto(Iterative):
                 lambda: start,
             )
             move = trees.select(wanted, descent.move(iterate), Move(target, step_size))
+            if _is_hard(problem):
+                # Many equal hard constraints stall the double loop, and yield to sites in turn.
+                move = trees.select(state.in_turn, trees.if_any(state.in_turn, sequential), move)
+                move, in_turn = move._replace(last=False), state.in_turn | move.last
         elif _may_jam(problem):
             newton = Move(damp(iterate.sites, trees.if_any(~cautious, solve), step_size), step_size)
             move = trees.select(cautious, trees.if_any(cautious, sequential), newton)
@@ -124,10 +131,15 @@ class Auto(Iterative):
             step_size=jnp.where(afresh, 1, step_size),
             cautious=cautious,
             descending=state.cautious,
+            in_turn=in_turn,
         )
         return move._replace(sites=trees.select(restart, problem.neutral(), move.sites)), after
 
 
 def _may_jam(problem: Problem) -> bool:
     """Whether a fallback is worth its time to compile."""
-    return not (problem.likelihood.log_concave and problem.structure.costly)
+    return _is_hard(problem) or not (problem.likelihood.log_concave and problem.structure.costly)
+
+
+def _is_hard(problem: Problem) -> bool:
+    return is_exact(problem) and problem.likelihood.hard

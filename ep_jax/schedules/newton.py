@@ -19,6 +19,11 @@ from ep_jax.schedules.anderson import settle
 _ROUGH = 0.02
 
 
+def is_exact(problem: Problem) -> bool:
+    """Whether the structure is its own surrogate, so that one step can find the answer."""
+    return isinstance(problem.structure, Surrogate) and problem.structure.exact
+
+
 def newton_target(
     problem: Problem,
     at: tuple[Site, Conditioned, Any],
@@ -38,7 +43,8 @@ def newton_target(
     eps = float(jnp.finfo(gap.dtype).eps)
     goal = jnp.maximum(1e-3 * jnp.minimum(gap, 1) ** 2, max(1e-8, 8 * eps))
     likelihood, cavities, structure = problem.likelihood, at[1].cavities, problem.structure
-    if isinstance(structure, Surrogate) and structure.exact:
+    if is_exact(problem):
+        assert isinstance(structure, Surrogate)
         goal = jnp.minimum(1e-3 * gap, default_tolerance(gap.dtype) / 3)
         pilot = structure.pilot() if sketch is not None and likelihood.log_concave else None
         if pilot is None:

@@ -109,7 +109,7 @@ class WeightSpace(OnWeights, Surrogate):
 
         # Rounding meets the factor, the entries of X, and the prior's covariance.
         strength = jnp.abs(basis.on_weights(P))
-        in_factor = jnp.linalg.norm(diagonal(B) * (whitening**2).sum(axis=0))
+        in_factor = 3 * jnp.linalg.norm(diagonal(B) * (whitening**2).sum(axis=0))
         in_data = jnp.sqrt(jnp.sum(strength * (shift**2 + (spread**2).sum(axis=1))))
         in_prior = (self.first_spread**2).sum(axis=1) * jnp.minimum(strength, self.pivots**-2)
         error = lax.stop_gradient(in_factor + in_data + jnp.linalg.norm(in_prior))
