@@ -91,7 +91,8 @@ def propagate(network: Network) -> tuple[Table, Belief, Float[Array, ""]]:
     # be improper there, so they start from zero, which finds a proper solution if there is one.
     variances, rising = network.parts.prior_variances(), (network.precision < 0).any()
     start = jnp.where(rising, 0, variances.sum(axis=1, keepdims=True) - variances)
-    goal = max(1e-10, 8 * float(jnp.finfo(start.dtype).eps))
+    eps, most = float(jnp.finfo(start.dtype).eps), _limit(start)
+    goal = max(1e-10, 8 * eps)
 
     def advance(state: _State) -> _State:
         now = send(network, state.others)
@@ -103,9 +104,14 @@ def propagate(network: Network) -> tuple[Table, Belief, Float[Array, ""]]:
             now.others, now.belief, jnp.maximum(ahead, noise), unsettled, state.rounds + 1
         )
 
+    def unfinished(state: _State) -> Array:
+        # Sites that have run away are not worth the long wait.
+        wild = (network.precision * state.others[:, 0]).max() * eps > 1
+        return state.unsettled & (state.rounds < jnp.where(wild, min(_LEAST_ROUNDS, most), most))
+
     belief = trees.zeros_for(lambda: network.parts.belief(start))
     first = _State(start, belief, jnp.zeros((), start.dtype), jnp.array(True), jnp.int32(0))
-    end = lax.while_loop(lambda s: s.unsettled & (s.rounds < _limit(start)), advance, first)
+    end = lax.while_loop(unfinished, advance, first)
     # The slower the rounds have been, the more changes like the last were still to come.
     error = end.change * (1 + end.rounds.astype(start.dtype) / 8)
     return end.others, end.belief, jnp.where(end.unsettled, jnp.inf, error)
