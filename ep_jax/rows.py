@@ -94,25 +94,27 @@ class Rows(Design):
     def __init__(self, indices: Numbers, values: Numbers, *, size: int) -> None:
         if np.ndim(size) or not (1 <= size <= _INT32.max and size % 1 == 0):
             raise ValueError(f"Rows: size must be a whole number of columns, but is {size}")
-        indices, values = as_integers(indices, "Rows: indices"), as_floats(values, "Rows: values")
+        indices = as_integers(indices, "Rows: indices")
         shape = np.shape(indices)
         if len(shape) not in (1, 2) or shape[1:] == (0,):
             raise ValueError(f"Rows: indices must have a few entries a row, but has shape {shape}")
-        if shape[1:] in ((), (1,)) and np.shape(values) in (shape[:1], (shape[0], 1)):
-            values = values.reshape(shape)
+        with jax.ensure_compile_time_eval():
+            self.indices = jax.device_put(indices if len(shape) == 2 else indices[:, None])
+        self.values, self.size = values, int(size)
+
+    def reshaped(self) -> dict[str, Any]:
+        shape, values = self.indices.shape, self.values
+        if isinstance(values, float):
+            return {"values": jnp.full(shape, values)}
+        if shape[1] == 1 and values.shape == shape[:1]:
+            values = values[:, None]
         try:
-            if isinstance(values, float):
-                values = jnp.full(shape, values)
-            values = values.__array_namespace__().broadcast_to(values, shape)
+            return {"values": values.__array_namespace__().broadcast_to(values, shape)}
         except ValueError:
             raise ValueError(
                 f"Rows: values must broadcast to the shape {shape} of indices, "
                 f"but has shape {np.shape(values)}"
             ) from None
-        indices, self.values = (x if x.ndim == 2 else x[:, None] for x in (indices, values))
-        with jax.ensure_compile_time_eval():
-            self.indices = jax.device_put(indices)
-        self.size = int(size)
 
     def relations(self) -> Iterator[Rule]:
         indices = concrete(self.indices)

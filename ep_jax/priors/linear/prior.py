@@ -166,7 +166,8 @@ class Linear(Predictive):
 def _as_matrix(X: Any, name: str) -> Any:
     if is_sparse(X):
         return as_design(X, name)
-    X = as_floats(X, name)
+    # An array is converted with the other fields, and need not be copied twice.
+    X = X if type(X) is np.ndarray else as_floats(X, name)
     if np.ndim(X) not in (1, 2) or X.shape[1:] == (0,):
         raise ValueError(
             f"{name} must be a matrix with one row a site, but has shape {np.shape(X)}"
