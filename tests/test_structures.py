@@ -158,10 +158,10 @@ def test_sparse_rows_masks_and_weights(structure):
     indices, values = rng.integers(20, size=(20, 4)) ** 2 // 2, rng.normal(size=(20, 4))
     X = sparse.coo_matrix((values.ravel(), (np.arange(80) // 4, indices.ravel())), (20, 200))
     weight, groups = rng.integers(3, size=20), np.maximum(np.arange(200) // 2, 6)
-    factor = ep.factors.Probit(y, weight=weight)
-    post = run(ep.Rows(indices, values, size=200), factor, structure, groups)
+    post = run(X.toarray(), ep.factors.Probit(y, weight=weight), structure, groups)
     rows = np.repeat(np.arange(20), weight)
-    other = run(X.toarray()[rows], ep.factors.Probit(y[rows]), structure, groups)
+    repeated = ep.Rows(indices[rows], values[rows], size=200)
+    other = run(repeated, ep.factors.Probit(y[rows]), structure, groups)
     assert_same(post, other)
     np.testing.assert_allclose(post.predict(X).variance, other.predict(X.toarray()).variance, 1e-6)
 

@@ -90,7 +90,7 @@ class Factorized(OnWeights):
         if isinstance(self.prior, LowRankNormal):
             start = random_start((self.touched or self).design.shape[1], len(self.prior.core))
             start = start if self.touched is None else trees.take(start, self.touched.columns)
-            parts = Subspace(self.design, self.prior, copies, start)
+            parts = Subspace(self.design, self.prior, copies.astype(self.slack.dtype), start)
         elif isinstance(self.prior, BlockNormal):
             parts = Grouped(self.design, self.prior)
         else:
