@@ -12,7 +12,7 @@ from benchmarks.data import observations
 from benchmarks.harness import at_best_threads, measure, print_table
 
 # A loop costs the same for each problem, so a peer is timed on this many.
-_PEERS_SHARE = 200
+_PEERS_SHARE = 60
 
 
 def _problems(count, n, columns=None, factor="Probit"):
@@ -86,7 +86,11 @@ def statsmodels(count, n, columns):
     from statsmodels.api import Probit
 
     X, y = (part[:_PEERS_SHARE] for part in _problems(count, n, columns))
-    return lambda: {"mean": [Probit(*own, check_rank=False).fit(disp=False).params for own in zip(y, X, strict=True)]}
+    return lambda: {
+        "mean": [
+            Probit(*own, check_rank=False).fit(disp=False).params for own in zip(y, X, strict=True)
+        ]
+    }
 
 
 def peers():
@@ -112,14 +116,18 @@ def peers():
 
 
 def tasks():
-    """Other work on 256 GPs of 50 points, under `vmap`"""
+    """Other work on GPs of 50 points, under `vmap`"""
     for task, factor in [
         ("infer", "Poisson"),
         *((t, "Probit") for t in ("infer", "gradient", "fit")),
     ]:
-        run = measure("batches.ours", count=256, n=50, task=task, factor=factor)
-        times = {"a problem": f"{run.warm / 256 * 1000:.2g} ms", "first call": f"{run.first:.1f} s"}
-        yield {"task": task, "factor": factor, **times}
+        count = 32 if task == "fit" else 256
+        run = measure("batches.ours", count=count, n=50, task=task, factor=factor)
+        times = {
+            "a problem": f"{run.warm / count * 1000:.2g} ms",
+            "first call": f"{run.first:.1f} s",
+        }
+        yield {"task": task, "factor": factor, "problems": count, **times}
 
 
 def stragglers():
