@@ -14,6 +14,7 @@ T = TypeVar("T")
 Numbers: TypeAlias = Any
 """A number, an array, a list or a pandas object."""
 
+_INT32 = np.iinfo(np.int32)
 _DAY = np.timedelta64(1, "D")
 
 
@@ -25,6 +26,10 @@ def concrete(value: Any) -> Any:
     return np.asarray(value)
 
 
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value))
+
+
 def as_floats(value: Numbers, name: str) -> Any:
     """Floats with no digit lost: NumPy or JAX arrays, or a Python float, which has no dtype yet.
 
@@ -32,10 +37,7 @@ def as_floats(value: Numbers, name: str) -> Any:
     """
     if type(value) in (float, int, bool):
         return float(value)
-    if isinstance(value, list | tuple) and any(
-        isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)
-    ):
-        value = jnp.asarray(value)
+    value = _stacked(value)
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
         return value if value.dtype.itemsize >= 4 else value.astype(jnp.float32)
     if isinstance(value, Tracer) and not jnp.iscomplexobj(value):
@@ -46,6 +48,34 @@ def as_floats(value: Numbers, name: str) -> Any:
         raise ValueError(f"{name} must be an array of real numbers: {error}") from None
 
 
+def as_integers(value: Numbers, name: str, missing: int | None = None) -> Any:
+    """Whole numbers as int32, which float32 could not hold. `missing` stands for None and NaN."""
+    value = _stacked(value)
+    if isinstance(value, Tracer):
+        # What cannot be refused now becomes a number that every rule refuses later.
+        value = value if missing is None else jnp.where(jnp.isnan(value), missing, value)
+        whole = jnp.asarray(value).astype(jnp.int32)
+        return jnp.where(whole == value, whole, _INT32.min)
+    given: Any = np.asarray(value) if isinstance(value, jax.Array) else value
+    integers = type(given) is np.ndarray and given.dtype.kind in "iu"
+    if integers and given.min(initial=0) > _INT32.min and given.max(initial=0) <= _INT32.max:
+        return _aligned_copy(given, np.dtype(np.int32))
+    floats = np.asarray(as_floats(given, name))
+    floats = floats if missing is None else np.where(np.isnan(floats), missing, floats)
+    whole = np.atleast_1d((floats == np.floor(floats)) & (np.abs(floats) < 2.0**31))
+    if not whole.all():
+        index = tuple(np.argwhere(~whole)[0])
+        entry = np.atleast_1d(floats)[index]
+        raise ValueError(f"{name} must be whole numbers, but row {index[0]} has {entry:g}")
+    return floats.astype(np.int32)
+
+
+def _stacked(value: Numbers) -> Numbers:
+    """A list that holds a tracer, as one traced array."""
+    listed = isinstance(value, list | tuple) and is_traced(value)
+    return jnp.asarray(value) if listed else value
+
+
 def _host_floats(value: Numbers) -> np.ndarray:
     # A table of numbers and booleans would become objects, which are converted one by one.
     kinds = {getattr(own, "kind", "O") for own in np.ravel(getattr(value, "dtypes", ()))}
@@ -53,9 +83,11 @@ def _host_floats(value: Numbers) -> np.ndarray:
     array = value.to_numpy(np.float64, na_value=np.nan) if mixed else np.asarray(value)
     match array.dtype.kind:
         case "f":
-            floats = aligned_copy(array, np.dtype(np.float64 if array.itemsize > 4 else np.float32))
+            floats = _aligned_copy(
+                array, np.dtype(np.float64 if array.itemsize > 4 else np.float32)
+            )
         case "b" | "i" | "u":
-            floats = aligned_copy(array, np.dtype(np.float64))
+            floats = _aligned_copy(array, np.dtype(np.float64))
         case "M":
             floats = (array - np.datetime64(0, "s")) / _DAY
         case "m":
@@ -67,7 +99,7 @@ def _host_floats(value: Numbers) -> np.ndarray:
     return np.where(value.mask, np.nan, floats) if np.ma.isMaskedArray(value) else floats
 
 
-def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy on a boundary of 64 bytes, which JAX on the CPU takes over with no second copy."""
     if array.size < 4096:
         return array.astype(dtype)

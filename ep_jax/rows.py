@@ -8,17 +8,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
 from ep_jax import chunks, trees
 from ep_jax.fields import Declared, Rule, field
-from ep_jax.inputs import Numbers, aligned_copy, as_floats, concrete
+from ep_jax.inputs import Numbers, as_floats, as_integers, concrete
 from ep_jax.linalg import contracted, matmul
 
 # Products with a matrix are reduced in chunks of this many entries, which stay in the cache.
 _CHUNK_ENTRIES = 2**17
-_INT32 = np.iinfo(np.int32)
 
 
 class Design(Declared):
@@ -92,7 +90,7 @@ class Rows(Design):
     size: int = eqx.field(static=True, kw_only=True)
 
     def __init__(self, indices: Numbers, values: Numbers, *, size: int) -> None:
-        if np.ndim(size) or not (1 <= size <= _INT32.max and size % 1 == 0):
+        if np.ndim(size) or not (1 <= size < 2**31 and size % 1 == 0):
             raise ValueError(f"Rows: size must be a whole number of columns, but is {size}")
         indices = as_integers(indices, "Rows: indices")
         shape = np.shape(indices)
@@ -263,28 +261,3 @@ def _from_compressed(matrix: Any) -> Rows:
     indices, values = np.zeros(stored.shape, np.int32), np.zeros(stored.shape, matrix.dtype)
     indices[stored], values[stored] = matrix.indices, matrix.data
     return Rows(indices, values, size=matrix.shape[1])
-
-
-def as_integers(value: Numbers, name: str, missing: int | None = None) -> Any:
-    """Whole numbers as int32, which float32 could not hold. `missing` stands for None and NaN."""
-    if isinstance(value, list | tuple) and any(
-        isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)
-    ):
-        value = jnp.asarray(value)
-    if isinstance(value, Tracer):
-        # What cannot be refused now becomes a number that every rule refuses later.
-        value = value if missing is None else jnp.where(jnp.isnan(value), missing, value)
-        whole = jnp.asarray(value).astype(jnp.int32)
-        return jnp.where(whole == value, whole, _INT32.min)
-    given = np.asarray(value) if isinstance(value, Array) else value
-    integers = type(given) is np.ndarray and given.dtype.kind in "iu"
-    if integers and given.min(initial=0) > _INT32.min and given.max(initial=0) <= _INT32.max:
-        return aligned_copy(given, np.dtype(np.int32))
-    floats = np.asarray(as_floats(given, name))
-    floats = floats if missing is None else np.where(np.isnan(floats), missing, floats)
-    whole = np.atleast_1d((floats == np.floor(floats)) & (np.abs(floats) < 2.0**31))
-    if not whole.all():
-        index = tuple(np.argwhere(~whole)[0])
-        entry = np.atleast_1d(floats)[index]
-        raise ValueError(f"{name} must be whole numbers, but row {index[0]} has {entry:g}")
-    return floats.astype(np.int32)

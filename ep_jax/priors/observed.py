@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,7 +14,7 @@ from ep_jax.compilation import compiled
 from ep_jax.families import NormalSite
 from ep_jax.families.multivariate_normal import covariance_rules
 from ep_jax.fields import Declared, Rule
-from ep_jax.inputs import Numbers, cast, concrete, dtype_of
+from ep_jax.inputs import Numbers, as_integers, cast, concrete, dtype_of, is_traced
 from ep_jax.kernels import Kernel, slopes
 from ep_jax.kernels.points import Points
 from ep_jax.linalg import diagonal
@@ -25,7 +24,7 @@ from ep_jax.priors.dense.prediction import Predictor
 from ep_jax.priors.latent import Latent
 from ep_jax.priors.latent.prediction import LatentPredictor
 from ep_jax.priors.projected import Projected, blur_of, blurred
-from ep_jax.rows import Design, as_design, as_integers
+from ep_jax.rows import Design, as_design
 
 
 class Derivatives(Declared):
@@ -43,8 +42,7 @@ class Derivatives(Declared):
     columns: Int[Array, "*n"]
 
     def __init__(self, columns: Numbers) -> None:
-        traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(columns))
-        if not traced and np.asarray(columns).dtype.kind == "b":
+        if not is_traced(columns) and np.asarray(columns).dtype.kind == "b":
             raise ValueError("Derivatives: columns must be column numbers or -1, and not flags")
         columns = as_integers(columns, "Derivatives: columns", missing=-1)
         self.columns = columns[:, 0] if columns.shape[1:] == (1,) else columns

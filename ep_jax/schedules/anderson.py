@@ -160,7 +160,8 @@ def _mixed(last: _History, table: Float[Array, "3 m"], afresh: Array) -> tuple[_
     # Where few modes are left, as among equal sites, a further difference would be all rounding.
     remainder, whole = matmul(new[0], new[0]), matmul(change[0], change[0])
     spent = remainder < _DEPENDENT**2 * whole
-    age, differences, new = trees.select(spent, (1, 0, change), (age, differences, new))
+    age, new = jnp.where(spent, 1, age), jnp.where(spent, change, new)
+    differences = jnp.where(spent, 0, differences)
     new *= lax.rsqrt(jnp.where(spent, whole, remainder) + jnp.finfo(table.dtype).tiny)
     differences = jnp.where(slots == age - 1, new[:, None], differences)
     mixed = table - matmul(matmul(differences[0], table[0]), differences)

@@ -52,18 +52,19 @@ class Linear(Predictive):
     """
 
     X: Float[Array, "n d"] | Rows = field("data", rank=2)
-    weights: Distribution = eqx.field(kw_only=True)
+    weights: Any = eqx.field(kw_only=True)
     groups: Int[Array, " d"] | None = eqx.field(kw_only=True)
     offset: Float[Array, "..."] = field("data", rank=None, kw_only=True)
-    structure: Form | None = eqx.field(static=True, kw_only=True)
+    structure: str | LowRank = eqx.field(static=True, kw_only=True)
     outputs: int | None = eqx.field(static=True, kw_only=True)
+    form: Form | None = eqx.field(static=True, kw_only=True, repr=False)
     by_group: bool = eqx.field(static=True, kw_only=True, repr=False)
 
     def __init__(
         self,
         X: Any,
         *,
-        weights: Distribution = _STANDARD,
+        weights: Any = _STANDARD,
         groups: Any = None,
         offset: Numbers = 0.0,
         structure: str | LowRank = "full",
@@ -75,11 +76,11 @@ class Linear(Predictive):
         places = None if groups is None else as_groups(groups, columns)
         self.weights = checked_weights(weights, columns, self.outputs, places)
         self.by_group = isinstance(self.weights, Normal) and places is not None
-        if self.by_group and not isinstance(places, Tracer):
+        if self.by_group and isinstance(places, np.ndarray):
             self.by_group = len(self.weights.variance) == int(np.max(places)) + 1
         self.groups = jax.device_put(places)
-        self.offset, self.structure = offset, _as_form(structure, places)
-        if self.structure is not None and outputs is not None:
+        self.offset, self.structure, self.form = offset, structure, _as_form(structure, places)
+        if self.form is not None and outputs is not None:
             raise ValueError('Linear: with outputs, structure must be "full"')
 
     def declared(self) -> dict[str, Declaration]:
@@ -117,8 +118,8 @@ class Linear(Predictive):
             weights = written_out(
                 weights, self.groups if self.by_group else None, (columns, *event)
             )
-        if self.structure is not None:
-            return factorized.structure_of(design, offset, weights, self.structure)
+        if self.form is not None:
+            return factorized.structure_of(design, offset, weights, self.form)
         if not isinstance(weights, Normal | MultivariateNormal):
             weights = multivariate(weights.mean, weights.covariance)
         # Data space needs outputs that the prior keeps independent.

@@ -68,9 +68,7 @@ class View(eqx.Module):
 
 
 class Scalars(View):
-    @property
-    def event(self) -> tuple[int, ...]:
-        return ()
+    event: tuple[int, ...] = eqx.field(static=True, default=())
 
     def slopes(self, sites: Any, at: Array) -> Float[Array, " n"]:
         return sites.precision_mean - sites.precision * at

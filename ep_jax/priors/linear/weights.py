@@ -11,12 +11,12 @@ from jaxtyping import Array, Int
 from ep_jax import trees
 from ep_jax.families import Distribution, Normal
 from ep_jax.families.normal import normal
-from ep_jax.rows import as_integers
+from ep_jax.inputs import as_integers, is_traced
 
 
 def as_groups(groups: Any, columns: int) -> Int[np.ndarray | Array, " d"]:
     """Labels of any kind as their places in sorted order. Traced ones must be such places."""
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(groups)):
+    if is_traced(groups):
         places = as_integers(groups, "Linear: groups")
     else:
         labels = np.asarray(groups)
