@@ -35,7 +35,7 @@ def _is_outermost() -> bool:
 
 
 def _opaque(x: jax.Array) -> jax.Array:
-    """XLA would spend long folding the masks and data that are constant in a caller's `jit`."""
+    """XLA would spend long folding masks and data that are constant in a caller's `jit`."""
     return jax.lax.optimization_barrier(x) if x.ndim else x
 
 

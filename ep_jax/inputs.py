@@ -126,7 +126,9 @@ def _number(entry: Any) -> float:
 
 def dtype_of(tree: Any) -> np.dtype:
     """The float dtype that the arrays of `tree` promote to. Python floats follow the others."""
-    return jnp.result_type(float, *filter(eqx.is_inexact_array, jax.tree.leaves(tree)))
+    arrays = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
+    strong = {x.dtype for x in arrays if not getattr(x, "weak_type", False)}
+    return jax.dtypes.canonicalize_dtype(np.result_type(*strong) if strong else float)
 
 
 # Under an eager `grad`, a jitted function's derivative is cached and a bare operation's is not.

@@ -63,6 +63,9 @@ class Posterior(eqx.Module):
     _learned: tuple[int, ...] = eqx.field(static=True)
     _throw: bool = eqx.field(static=True)
 
+    # As in `Declared`: wrapping each method at each look-up takes longer than a small run.
+    __getattribute__ = object.__getattribute__
+
     @property
     def prior(self) -> Any:
         """As given to `infer`, or with the parameters that `fit` found."""

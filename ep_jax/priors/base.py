@@ -89,7 +89,7 @@ class Structure(eqx.Module):
     """
 
     costly: ClassVar[bool] = True
-    """Whether a sweep is matrix algebra, which is slow to run site by site or in a CPU's batch."""
+    """Whether a sweep is matrix algebra, which is slow to run site by site."""
     stationary: ClassVar[bool] = True
     """Whether the evidence is stationary in the sites at a fixed point."""
 
