@@ -39,7 +39,7 @@ _EXPLANATIONS = {
     Code.UNRESOLVED: (
         "{dtype} cannot resolve the posterior at {site}: it is too narrow beside the prior's "
         "variance or its own mean",
-        "centre the data, allow for more noise, or check that hard constraints do not contradict "
+        "centre and scale the data, allow for more noise, or check that hard constraints do not contradict "
         "one another",
     ),
     Code.INVALID_INPUT: (

@@ -45,8 +45,9 @@ def fit(
 ) -> Posterior:
     """Climb the evidence from the given parameters, and return the posterior at the top.
 
-    It learns kernel parameters, a GP's mean module and shared factor parameters. It holds data,
-    per-site parameters, a mean that is a number, and values on a boundary such as `flip=0.0`.
+    It learns kernel parameters, a GP's mean module, `Linear`'s weight variances and shared factor
+    parameters. It holds data, per-site parameters, a mean that is a number, and values on a
+    boundary such as `flip=0.0`.
     The top is a local maximum, or a plateau where a parameter heads for zero or infinity.
     A step costs about one `infer`. The keywords from `schedule` on are those of `infer`.
 
