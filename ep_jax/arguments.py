@@ -14,6 +14,8 @@ from ep_jax.factors import Factor
 from ep_jax.factors.grouped import Grouped
 from ep_jax.factors.monte_carlo import MonteCarlo
 from ep_jax.families import Distribution, MultivariateNormal, Normal, Site
+from ep_jax.families.multivariate_normal import multivariate
+from ep_jax.families.structured import Structured
 from ep_jax.fields import checked
 from ep_jax.inputs import Numbers, cast, dtype_of
 from ep_jax.priors.base import Prior
@@ -39,6 +41,8 @@ def captured(prior: Prior | Distribution, factor: Factors) -> Factors:
 def _stated(
     prior: Prior | Distribution, factors: tuple[Factor, ...]
 ) -> tuple[Prior, tuple[Factor, ...]]:
+    if isinstance(prior, Structured):
+        prior = multivariate(prior.mean, prior.covariance)
     on_numbers = isinstance(prior, MultivariateNormal) and factors[0].family is Normal
     if isinstance(prior, MultivariateNormal) and on_numbers and prior.mean.shape == (1,):
         # The data of a vector with one entry were taken for a column.

@@ -86,8 +86,7 @@ class Problem(eqx.Module):
     @property
     def stationary(self) -> bool:
         """Whether the evidence is stationary in the sites at a fixed point."""
-        parts = self.likelihood.stationary and self.structure.stationary
-        return parts and self.min_precision is None
+        return self.likelihood.stationary and self.min_precision is None
 
     def constrained(self, sites: Site, means: Array) -> Site:
         """`sites` raised to the floor. Where they took the marginals to `means`, they still do."""

@@ -90,8 +90,6 @@ class Structure(eqx.Module):
 
     costly: ClassVar[bool] = True
     """Whether a sweep is matrix algebra, which is slow to run site by site."""
-    stationary: ClassVar[bool] = True
-    """Whether the evidence is stationary in the sites at a fixed point."""
 
     @abc.abstractmethod
     def marginals(self) -> Distribution:

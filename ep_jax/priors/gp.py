@@ -14,14 +14,13 @@ from jaxtyping import Array, Bool, Float
 from ep_jax import trees
 from ep_jax.chunks import in_chunks
 from ep_jax.families import Distribution, MultivariateNormal, Normal
-from ep_jax.families.multivariate_normal import multivariate, vector_length
+from ep_jax.families.multivariate_normal import vector_length
 from ep_jax.families.normal import normal
 from ep_jax.fields import Rule, field
 from ep_jax.inputs import Numbers, concrete, dtype_of
 from ep_jax.kernels import Kernel
 from ep_jax.kernels.gram import gram
 from ep_jax.kernels.points import Points, as_points
-from ep_jax.linalg import symmetric, with_diagonal
 from ep_jax.priors import observed
 from ep_jax.priors.base import Predictive, Structure
 from ep_jax.priors.latent_gaussian import one_a_row
@@ -170,9 +169,7 @@ class GP(Predictive):
         latent = in_chunks(marginals, inputs, max(_CHUNK_ENTRIES // len(self.X), 512))
         if not joint:
             return latent
-        explained = predictor.explained(cross(inputs))
-        covariance = symmetric(kernel.matrix(inputs) - explained)
-        return multivariate(latent.mean, with_diagonal(covariance, latent.variance))
+        return predictor.joined(latent, kernel.matrix(inputs), cross(inputs))
 
     def _predict_outputs(
         self, predictor: OutputsPredictor, inputs: Points, joint: bool

@@ -20,7 +20,7 @@ from ep_jax.kernels.points import Points
 from ep_jax.linalg import diagonal
 from ep_jax.priors.base import Structure
 from ep_jax.priors.dense import Dense
-from ep_jax.priors.dense.prediction import Predictor
+from ep_jax.priors.dense.prediction import Carrier, Predictor
 from ep_jax.priors.latent import Latent
 from ep_jax.priors.latent.prediction import LatentPredictor
 from ep_jax.priors.projected import Projected, blur_of, blurred
@@ -140,9 +140,7 @@ def seen_through(design: Design | None, mean: Array, K: Array) -> Structure:
     return Projected(blurred(design.times(mean), seen, blur), blur, mean, K, cross)
 
 
-def predictor_of(
-    structure: Structure, sites: NormalSite, factorization: Any
-) -> Predictor | LatentPredictor:
+def predictor_of(structure: Structure, sites: NormalSite, factorization: Any) -> Carrier:
     """What carries `q` to new points, given their `cross_covariance`."""
     if isinstance(structure, Latent):
         return LatentPredictor(structure.system(sites, factorization))

@@ -1,5 +1,6 @@
 """A dense `q` carried to new points."""
 
+import abc
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +17,24 @@ from ep_jax.priors.dense.factorization import Factorization
 from ep_jax.priors.dense.structure import Dense
 
 
-class Predictor(eqx.Module):
+class Carrier(eqx.Module):
+    """Carries `q` to new points, given their covariances `cross` with what its sites are on."""
+
+    @abc.abstractmethod
+    def at(self, prior: Normal, cross: Float[Array, "m n"]) -> Normal: ...
+
+    @abc.abstractmethod
+    def explained(self, cross: Float[Array, "m n"]) -> Float[Array, "m m"]: ...
+
+    def joined(
+        self, each: Normal, within: Float[Array, "m m"], cross: Float[Array, "m n"]
+    ) -> MultivariateNormal:
+        """The points of `each` as one vector, given the prior covariances `within` them."""
+        covariance = symmetric(within - self.explained(cross))
+        return multivariate(each.mean, with_diagonal(covariance, each.variance))
+
+
+class Predictor(Carrier):
     """What predictions need of `q`. A point costs N².
 
     Attributes:
@@ -68,13 +86,6 @@ class Predictor(eqx.Module):
         """`cross W crossᵀ`: what the sites take from the prior covariance of new points."""
         known = self.dense.K, self.sites.precision, self.factorization
         return matmul(derivatives.solve(*known, cross), cross.T)
-
-    def joined(
-        self, each: Normal, within: Float[Array, "m m"], cross: Float[Array, "m n"]
-    ) -> MultivariateNormal:
-        """The points of `each` as one vector, given the prior covariances `within` them."""
-        covariance = symmetric(within - self.explained(cross))
-        return multivariate(each.mean, with_diagonal(covariance, each.variance))
 
     def _anchors(self, variance: Array, cross: Array) -> tuple[Array, Float[Array, " m"]]:
         """For each new value: the training value, and the multiple of it, that leave least open."""

@@ -10,7 +10,7 @@ from ep_jax.factors.base import Power
 from ep_jax.families import Distribution, Normal, NormalSite
 from ep_jax.families.normal import normal
 from ep_jax.families.structured import Independent
-from ep_jax.priors.base import Conditioned, OnWeights, Pilot, Surrogate
+from ep_jax.priors.base import Conditioned, OnWeights, Surrogate
 from ep_jax.priors.filter import Absorbed, Filtered, FilterTracker
 from ep_jax.rows import Design
 
@@ -22,14 +22,6 @@ class Filterable(OnWeights):
     """`inner`, which also answers for a pass whose `Filtered` is given as the factorization."""
 
     inner: OnWeights
-
-    @property
-    def costly(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.inner.costly
-
-    @property
-    def stationary(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.inner.stationary
 
     def condition(self, sites: NormalSite, power: Power, factorization: Any) -> Conditioned:
         if not isinstance(factorization, Filtered):
@@ -67,9 +59,6 @@ class Filterable(OnWeights):
 
     def kept(self, sites: NormalSite, factorization: Any) -> Any:
         return self.inner.kept(sites, factorization)
-
-    def pilot(self) -> Pilot | None:
-        return self.inner.pilot()
 
     def marginals(self) -> Distribution:
         return self.inner.marginals()

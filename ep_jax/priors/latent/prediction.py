@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from ep_jax.families import Normal
 from ep_jax.families.normal import normal
 from ep_jax.linalg import matmul
+from ep_jax.priors.dense.prediction import Carrier
 from ep_jax.priors.dense.structure import floored
 from ep_jax.priors.latent import derivatives
 from ep_jax.priors.latent.derivatives import System
@@ -20,7 +21,7 @@ from ep_jax.trees import moving_as
 Pairing = Callable[[Array, Array], Array]
 
 
-class LatentPredictor(eqx.Module):
+class LatentPredictor(Carrier):
     """What predictions need of `q`. A point costs D²."""
 
     system: System
