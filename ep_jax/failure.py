@@ -39,8 +39,8 @@ _EXPLANATIONS = {
     Code.UNRESOLVED: (
         "{dtype} cannot resolve the posterior at {site}: it is too narrow beside the prior's "
         "variance or its own mean",
-        "centre and scale the data, allow for more noise, or check that hard constraints do not contradict "
-        "one another",
+        "centre and scale the data, allow for more noise, or check that hard constraints do not "
+        "contradict one another",
     ),
     Code.INVALID_INPUT: (
         "an argument is invalid in {dtype}: {detail}",

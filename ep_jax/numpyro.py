@@ -60,7 +60,8 @@ def marginalize(
         throw: if True, the posterior of a failed run shows NaN, and if False its last valid
             iterate. A failed run never raises here.
         warn: whether to give the reason for failures in a warning: at the first under SVI, and
-            otherwise at the fiftieth. It takes a host callback, which runs only on a failure.
+            otherwise at the 50th, the 200th and so on. It takes a host callback, which runs only
+            on a failure.
         **options: the other keywords of `ep.infer`.
 
     >>> import numpyro.distributions as dist
@@ -210,17 +211,18 @@ def _initializing() -> bool:
 
 
 def _warn_of_failures(name: str, post: Posterior, limit: int) -> None:
-    """Warn once, when the program that is being traced has failed here `limit` times."""
+    """Warn when the program that is being traced has failed here `limit` times."""
     failures, dtype = itertools.count(1), post.log_evidence.dtype
 
     def report(number: Any) -> None:
-        if next(failures) != limit:
+        # A warm-up may use up the first warning, so later failures get theirs too.
+        if (count := next(failures)) not in ((1,) if limit == 1 else limit * 4 ** np.arange(12)):
             return
         code = Code(int(np.asarray(number)))
         effect = (
             "so SVI's loss is NaN, and its parameters too unless stable_update=True skips the step"
             if limit == 1
-            else f"as {limit - 1} runs before it did. MCMC cannot start at or move to such "
+            else f"as {count - 1} runs before it did. MCMC cannot start at or move to such "
             "parameters; ep_jax.numpyro.NUTS records whether that goes on after the warm-up"
         )
         message = f"marginalize({name!r}): EP failed ({code.label}), {effect}."

@@ -76,7 +76,7 @@ def _fingerprint(jaxpr: Jaxpr) -> Hashable:
 
     def names(atoms: Any) -> Hashable:
         return tuple(
-            (x.aval, _bytes(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms
+            (x.aval, as_bytes(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms
         )
 
     steps = [(e.primitive, names(e.invars), _parameters(e)) for e in jaxpr.eqns]
@@ -86,7 +86,7 @@ def _fingerprint(jaxpr: Jaxpr) -> Hashable:
 def _parameters(equation: JaxprEqn) -> Hashable:
     def describe(value: Any) -> Hashable:
         if isinstance(value, ClosedJaxpr):
-            return _fingerprint(value.jaxpr), *map(_bytes, value.consts)
+            return _fingerprint(value.jaxpr), *map(as_bytes, value.consts)
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
         return _fingerprint(value) if isinstance(value, Jaxpr) else value
@@ -98,6 +98,6 @@ def _parameters(equation: JaxprEqn) -> Hashable:
     return describe(equation.params["call_jaxpr"] if rules else list(equation.params.items()))
 
 
-def _bytes(value: Any) -> Hashable:
+def as_bytes(value: Any) -> bytes:
     keys = jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(value) if keys else value).tobytes()

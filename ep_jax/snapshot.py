@@ -7,11 +7,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from ep_jax.fields import field
+from ep_jax.programs import as_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ def _inner_constants(jaxpr: Jaxpr) -> Iterator[bytes]:
     """The arrays that jitted helpers close over, which the text of a trace does not show."""
     for value in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
         if isinstance(value, ClosedJaxpr):
-            yield from (np.asarray(constant).tobytes() for constant in value.consts)
+            yield from map(as_bytes, value.consts)
             value = value.jaxpr
         if isinstance(value, Jaxpr):
             yield from _inner_constants(value)

@@ -58,7 +58,11 @@ def _unlisted(path: Any, node: Any) -> Any:
             if any(entry is not entries[0] for entry in entries):
                 raise ValueError("they hold different functions")
             return entries[0]
-        return jnp.asarray(entries) if any(map(_stays, entries)) else np.asarray(entries)
+        if any(map(_stays, entries)):
+            return jnp.asarray(entries)
+        return (
+            np.ma.stack(entries) if any(map(np.ma.isMaskedArray, entries)) else np.asarray(entries)
+        )
 
     if not isinstance(node, list):
         return node
@@ -113,9 +117,27 @@ def _numeric(x: Any, name: str) -> Any:
         x = as_floats(x, f"batch: {name}")
     x = np.asarray(x)
     narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("=")), copy=False)
+    remedy = 'Subtract an origin, or enable 64-bit with jax.config.update("jax_enable_x64", True)'
     if x.dtype.kind in "iu" and narrow.itemsize < x.itemsize and (narrow != x).any():
+        raise ValueError(f"batch: {name} holds integers beyond {narrow.dtype}. {remedy}")
+    if not jax.enable_x64.value and _runs_together(x):
         raise ValueError(
-            f"batch: {name} holds integers beyond {narrow.dtype}. Subtract an origin, or enable "
-            '64-bit with jax.config.update("jax_enable_x64", True)'
+            f"batch: float32 cannot tell one problem's values in {name} apart. {remedy}"
         )
     return narrow
+
+
+def _runs_together(x: np.ndarray) -> bool:
+    """Whether float32 would move rows by much of their spacing, as it does Unix times."""
+    if x.ndim < 2 or not x.size or x.dtype.kind not in "iuf" or x.dtype == np.float32:
+        return False
+    with np.errstate(all="ignore"):
+        high, low = (np.float64(f.reduce(x, axis=1)) for f in (np.fmax, np.fmin))
+        size, spread = np.maximum(high, -low), high - low
+        allowed = spread * max(0.01 / x.shape[1], 1e-5)
+        # A smaller spread is that of a constant, rounded.
+        suspect = (spread > 1e-12 * size) & (np.finfo(np.float32).eps * size > allowed)
+        lost = suspect.any() and np.fmax.reduce(
+            np.abs(np.float64(x) - x.astype(np.float32)), axis=1
+        )
+        return bool((suspect & (lost > allowed)).any())

@@ -93,14 +93,3 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def frozen(tree: T) -> T:
     """`stop_gradient` on the arrays of a tree that may hold other things too."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
-
-
-@jax.custom_jvp
-def moving_as(value: Array, formula: Array) -> Array:
-    """`value`, with the derivatives of a `formula` that equals it but for rounding."""
-    return value
-
-
-@moving_as.defjvp
-def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return moving_as(*primals), tangents[1]

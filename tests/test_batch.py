@@ -73,6 +73,11 @@ def test_any_container_and_any_size(batch_size, dtype):
     assert found["total"].dtype == dtype and found["one"].sum() == 11 and found["label"] == "text"
 
 
+def test_masked_entries_in_a_list_stay_missing():
+    row = np.ma.array([1.0, 2.0, -999.0], mask=[0, 0, 1])
+    assert_array_equal(ep.batch(jnp.nansum, [row, 2 * row]), [3, 6])
+
+
 def test_no_problems_give_empty_results():
     assert ep.batch(posterior, X[:0], Y[:0], batch_size=4).mean.shape == (0, 6)
 
@@ -109,6 +114,9 @@ def test_under_jit_and_grad():
         (([[1, 2], [3]],), 4, "mask="),
         ((["a", "b"],), 4, "real numbers"),
         ((np.array([1, 2**40]),), 4, "beyond int32"),
+        ((1.7e9 + 50.5 * Y,), 4, "cannot tell one problem's values"),
+        ((1_700_000_000 + np.arange(22).reshape(11, 2),), 4, "cannot tell"),
+        ((np.datetime64("2024-01-01T00:00:00") + np.arange(22).reshape(11, 2),), 4, "cannot tell"),
         ((), 4, "at least one array"),
         ((X,), 0, "batch_size must be a whole number"),
         ((X,), 2.5, "batch_size must be a whole number"),
