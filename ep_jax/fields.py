@@ -196,6 +196,8 @@ class Leaf(NamedTuple):
     owner: eqx.Module | None
     name: str
     declaration: Declaration | None
+    refusal: str | None = None
+    """Why this parameter cannot be learned as it stands."""
 
 
 def leaves(tree: Any) -> list[Leaf]:

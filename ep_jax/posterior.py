@@ -23,7 +23,7 @@ from ep_jax.failure import InferenceError, explain
 from ep_jax.families import Distribution, Normal
 from ep_jax.fields import validate
 from ep_jax.inputs import Numbers, concrete, dtype_of
-from ep_jax.priors.base import Predictive, Prior
+from ep_jax.priors.base import Predictive, Prior, Sampling
 
 T = TypeVar("T")
 
@@ -163,8 +163,13 @@ class Posterior(eqx.Module):
 
         Several functions each get an entry of the last axis, as in `mean`.
         """
-        q = self.q if at is None else self.predict(at, full_covariance=True, **per_row)
-        draws = _sample(q, key, arguments.count(n, "n"), self.status.code.ndim)
+        prior, n, batch = self.prior, arguments.count(n, "n"), self.status.code.shape
+        if isinstance(prior, Sampling):
+            inputs = None if at is None else prior.new_inputs(at, **per_row)
+            draws = self._compute(_draws, inputs, n, keys=_split(key, batch))
+        else:
+            q = self.q if at is None else self.predict(at, full_covariance=True, **per_row)
+            draws = _sample(q, key, n, len(batch))
         event = self.prior.event_shape if isinstance(self.prior, Predictive) else ()
         return draws.reshape(*draws.shape[:-1], -1, *event) if event else draws
 
@@ -218,10 +223,10 @@ class Posterior(eqx.Module):
         leaves = jax.tree.leaves(self._model)
         return trees.put(self._model, self._shown({i: leaves[i] for i in self._learned}))
 
-    def _compute(self, query: Callable[..., T], *args: Any) -> T:
+    def _compute(self, query: Callable[..., T], *args: Any, keys: Any = ()) -> T:
         # One run's model is cast here, so that new values of any type find it compiled.
         model = self._model if self.status.code.ndim else arguments.model(*self._model)
-        return self._shown(_query(query, *model, self._result, args))
+        return self._shown(_query(query, *model, self._result, keys, args))
 
     def _explain(self) -> str:
         code, site = Code(self.status.code), int(self.status.site)
@@ -272,14 +277,18 @@ def conclude(
 
 
 @compiled
-def _query(query: Callable[..., T], prior: Any, factor: Factors, result: Result, args: Any) -> T:
-    def one_run(prior: Any, factor: Factors, result: Result) -> T:
-        value = query(*arguments.model(prior, factor), result, *args)
+def _query(
+    query: Callable[..., T], prior: Any, factor: Factors, result: Result, keys: Any, args: Any
+) -> T:
+    """Each run of a batch has its own `keys`, and all share the `args`."""
+
+    def one_run(prior: Any, factor: Factors, result: Result, keys: Any) -> T:
+        value = query(*arguments.model(prior, factor), result, *keys, *args)
         return nan_derivatives_unless(result.status.ok, value)
 
     for _ in result.status.code.shape:
         one_run = eqx.filter_vmap(one_run)
-    return one_run(prior, factor, result)
+    return one_run(prior, factor, result, keys)
 
 
 def _distribution(prior: Prior, factors: tuple[Factor, ...], result: Result) -> Distribution:
@@ -299,6 +308,16 @@ def _seen_at_the_end(
     structure = Problem(prior, factors, 1.0).structure
     now = structure.condition(result.moments.sites, 1.0, result.factorization)
     return now.marginals, now.cavities
+
+
+def _draws(
+    prior: Sampling, factors: Any, result: Result, key: PRNGKeyArray, inputs: Any, count: int
+) -> Array:
+    return prior.draws(inputs, result.moments.sites, result.factorization, key, count)
+
+
+def _split(key: PRNGKeyArray, batch: tuple[int, ...]) -> tuple[PRNGKeyArray]:
+    return (jax.random.split(key, batch) if batch else key,)
 
 
 def _leave_one_out(prior: Prior, factors: tuple[Factor, ...], result: Result) -> Float[Array, " n"]:

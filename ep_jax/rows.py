@@ -146,7 +146,13 @@ class Rows(Design):
         return _summed(add, self, weights, most)
 
     def quadratic(self, M: Float[Array, "d d"]) -> Float[Array, " n"]:
-        return (self._products() * M[self._pairs()]).sum(axis=(1, 2))
+        def some(rows: Rows) -> Array:
+            return (rows._products() * M[rows._pairs()]).sum(axis=(1, 2))
+
+        # A gradient fills a matrix like M for each chunk, so a chunk is no smaller than that.
+        return chunks.in_chunks(
+            some, self, max(_CHUNK_ENTRIES, M.size) // self.indices.shape[1] ** 2 + 16
+        )
 
     def variances(self, S: Float[Array, "d r"]) -> Float[Array, " n"]:
         return self.quadratic(matmul(S, S.T))
@@ -223,14 +229,17 @@ def _merged(indices: Int[Array, "n k"], values: Float[Array, "n k"]) -> Float[Ar
 def _summed(add: Callable[..., Array], design: Design, weights: Array, most: int) -> Array:
     """A D × D matrix, to which `add` adds the weighted terms of at most `most` rows at a time."""
     zeros = jnp.zeros((design.shape[1],) * 2, weights.dtype)
-    whole = add(zeros, design, weights)
     if len(weights) <= most:
-        return whole
-    rows = trees.frozen((design, weights))
-    value = chunks.summed(
-        lambda total, own, new: add(total, own[0], own[1] * new), zeros, rows, most
-    )
-    return trees.moving_as(value, whole)
+        return add(zeros, design, weights)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def add_new(total: Array, rows: tuple[Design, Array], new: Array) -> Array:
+        return add(total, rows[0], rows[1] * new)
+
+    if isinstance(design, Rows):
+        return chunks.summed(add_new, zeros, (design, weights), most)
+    value = chunks.summed(add_new, zeros, trees.frozen((design, weights)), most)
+    return trees.moving_as(value, add(zeros, design, weights))
 
 
 def is_sparse(matrix: Any) -> bool:
@@ -257,7 +266,10 @@ def _from_compressed(matrix: Any) -> Rows:
     if lengths.size and 0 < lengths.min() == lengths.max():
         entries = (x[: matrix.nnz].reshape(len(lengths), -1) for x in (matrix.indices, matrix.data))
         return Rows(*entries, size=matrix.shape[1])
-    stored = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    # Parts of a stream then share a few widths, and so a few compilations.
+    longest = int(lengths.max(initial=1))
+    step = 1 << max(longest.bit_length() - 3, 0)
+    stored = np.arange(-(-longest // step) * step) < lengths[:, None]
     indices, values = np.zeros(stored.shape, np.int32), np.zeros(stored.shape, matrix.dtype)
     indices[stored], values[stored] = matrix.indices, matrix.data
     return Rows(indices, values, size=matrix.shape[1])

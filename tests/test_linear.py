@@ -62,6 +62,8 @@ def test_it_matches_textbook_ep(n, kind, dtype):
         (post.predict(new).variance, np.diag(new @ S @ new.T)),
     ]
     close(pairs, 1e-5 if dtype == np.float64 else 5e-4)
+    draws = post.sample(jax.random.key(0), 40_000)
+    close([(draws.mean(axis=0), w), (np.cov(draws.T), S)], 0.1)
     assert post.mean.dtype == dtype
 
 
@@ -148,6 +150,51 @@ def test_float32_says_when_the_columns_are_beyond_it(float32):
         ep.infer(ep.Linear(1e7 * np.column_stack([X[:, 1:], X[:, 1] + X[:, 2]])), Probit(y))
 
 
+@pytest.mark.parametrize("case", ["collinear", "nearly noiseless", "negative sites"])
+def test_draws_and_predictions_keep_narrow_directions(case, float32):
+    rng = np.random.default_rng(8)
+    X, noise = rng.normal(size=(29, 30)), 1e-5
+    if case == "collinear":
+        large = rng.normal(3000, 1000, 100).round()
+        X, noise = np.column_stack([np.ones(100), large, large, rng.normal(size=100)]), 1.0
+    X = X.astype(np.float32).astype(float)
+    factor, offset = Gaussian(rng.normal(size=len(X)), variance=noise), 0.0
+    if case == "negative sites":
+        factor, offset = Step(np.arange(29) > 3, flip=0.02), 10.0
+    post = ep.infer(ep.Linear(X, offset=offset), factor)
+    precision = np.asarray(post.sites.precision, float)
+    assert (precision.min() < 0) == (case == "negative sites")
+    S = np.linalg.inv(np.eye(X.shape[1]) + (X.T * precision) @ X)
+    std, key = np.sqrt(np.diag(X @ S @ X.T)), jax.random.key(0)
+    assert_allclose(post.predict(X).std, std, rtol=0.01)
+    for values in np.asarray(post.sample(key, 8000), float) @ X.T, post.sample(key, 8000, at=X):
+        assert_allclose(values.std(axis=0), std, rtol=0.05)
+
+
+def test_a_batch_of_posteriors_draws_with_noise_of_its_own():
+    X, _, y = problem(30)
+    posts = jax.vmap(lambda y: ep.infer(ep.Linear(X), Probit(y)))(np.stack([y, y]))
+    draws = posts.sample(jax.random.key(0), 4000, at=X[:2])
+    assert draws.shape == (2, 4000, 2) and abs(np.corrcoef(draws[:, :, 0])[0, 1]) < 0.06
+    assert_allclose(draws.std(axis=1), posts.marginals.std[:, :2], rtol=0.05)
+
+
+def test_variances_find_their_columns_whether_traced_or_not():
+    def variances(groups, mean, variance):
+        prior = ep.Linear(np.eye(4), weights=ep.Normal(mean, variance=variance), groups=groups)
+        marginals = prior.prepare(4).marginals()
+        return marginals.mean, marginals.variance
+
+    pairs, wanted = np.array([1, 1, 0, 0]), [[2, 2, 3, 3], [1, 1, 9, 9]]
+    for given in wanted, [[3, 2], [9, 1]]:
+        for run in variances, jax.jit(variances):
+            assert_allclose(run(pairs, *np.array(given, float)), wanted)
+    assert_allclose(variances(list("dcba"), 0.0, [1, 4, 9, 16])[1], [1, 4, 9, 16])
+    prior = ep.Linear(np.eye(4), weights=ep.Normal(0.0, variance=[1, 2, 3, 4]), groups=pairs)
+    with pytest.raises(ValueError, match="Give one for each group"):
+        ep.fit(prior, Probit([1, 0, 1, 0]))
+
+
 def test_few_sparse_rows_on_a_million_weights():
     rng = np.random.default_rng(4)
     used, y = rng.choice(2**20, 40, replace=False), rng.normal(size=12)
@@ -160,6 +207,8 @@ def test_few_sparse_rows_on_a_million_weights():
     assert_allclose(post.mean[used], S @ X.T @ (y / noise), atol=1e-9)
     assert_allclose(post.variance[used], np.diag(S), rtol=1e-7)
     assert (np.delete(post.variance, used) == 1).all()
+    draws = post.sample(jax.random.key(0), 4)[:, used[0]]
+    assert_allclose(draws, y[0], atol=1e-6)
     assert_allclose(post.predict(wide[1:]).variance, np.diag(X @ S @ X.T)[1:], rtol=1e-7)
 
 

@@ -25,10 +25,15 @@ Learned = dict[int, Constraint]
 def learned(model: Any, fixed: Callable[..., Any] | None = None) -> Learned:
     """The leaves that `fit` learns, less those that `fixed(*model)` names."""
     held = set() if fixed is None else _named(fixed, model)
+    chosen = {
+        i: leaf for i, leaf in enumerate(leaves(model)) if _is_parameter(leaf) and i not in held
+    }
+    for leaf in chosen.values():
+        if leaf.refusal:
+            raise ValueError(leaf.refusal)
     return {
         place: constraints.real if leaf.declaration is None else leaf.declaration.constraint
-        for place, leaf in enumerate(leaves(model))
-        if _is_parameter(leaf) and place not in held
+        for place, leaf in chosen.items()
     }
 
 

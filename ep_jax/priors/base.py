@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ep_jax.factors.base import Power
 from ep_jax.families import Distribution
@@ -157,6 +157,14 @@ class OnWeights(Structure):
     ) -> Distribution:
         """`q` of `design @ weights`: one marginal a row, or with `joint` all rows together."""
 
+    def draws(
+        self, design: Design | None, sites: Any, factorization: Any, key: PRNGKeyArray, count: int
+    ) -> Float[Array, "count k"]:
+        """Joint draws of `design @ weights`, or of the weights, flattened."""
+        if design is None:
+            return self.distribution(sites, factorization).sample(key, count)
+        return self.combinations(design, sites, factorization, True).sample(key, count)
+
 
 class Prior(Declared):
     """A prior as users state it."""
@@ -190,3 +198,13 @@ class Predictive(Prior):
     @abc.abstractmethod
     def predict(self, inputs: Any, sites: Any, factorization: Any, joint: bool) -> Distribution:
         """`q` at new inputs: one marginal a row, or with `joint` all rows together."""
+
+
+class Sampling(Predictive):
+    """One that draws from `q` by itself, where a covariance matrix would be too large or coarse."""
+
+    @abc.abstractmethod
+    def draws(
+        self, inputs: Any, sites: Any, factorization: Any, key: PRNGKeyArray, count: int
+    ) -> Float[Array, "count k"]:
+        """Joint draws at new inputs, or with `None` of what the prior is on, flattened."""

@@ -115,7 +115,8 @@ class Auto(Iterative):
             if _is_hard(problem):
                 # Many equal hard constraints stall the double loop, and yield to sites in turn.
                 move = trees.select(state.in_turn, trees.if_any(state.in_turn, sequential), move)
-                move, in_turn = move._replace(last=False), state.in_turn | move.last
+                in_turn = state.in_turn | (move.last & (gap > _ASTRAY))
+                move = move._replace(last=move.last & ~in_turn)
         elif _may_jam(problem):
             newton = Move(damp(iterate.sites, trees.if_any(~cautious, solve), step_size), step_size)
             move = trees.select(cautious, trees.if_any(cautious, sequential), newton)

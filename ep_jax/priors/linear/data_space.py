@@ -2,19 +2,22 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ep_jax import chunks, trees
 from ep_jax.families import Distribution, MultivariateNormal, Normal
+from ep_jax.families.multivariate_normal import multivariate
 from ep_jax.families.normal import normal
-from ep_jax.linalg import diagonal
+from ep_jax.linalg import diagonal, matmul, symmetric
 from ep_jax.priors.base import OnWeights
 from ep_jax.priors.dense import Dense, derivatives
 from ep_jax.priors.dense.prediction import Predictor
 from ep_jax.priors.dense.structure import floored
 from ep_jax.priors.linear import products
+from ep_jax.priors.linear.data_draws import corrections
 from ep_jax.priors.outputs import Outputs
 from ep_jax.priors.outputs.prediction import OutputsPredictor
 from ep_jax.priors.projected import OnSeen, blur_of, blurred
@@ -83,13 +86,48 @@ class DataSpace(OnSeen, OnWeights):
 
         def marginals(rows: Design) -> Distribution:
             prior = rows.times(self.mean), floored(products.own_variances(rows, self.V))
-            return self._at(predictor, *prior, products.outer(rows, self.V, self.design))
+            cross = products.outer(rows, self.V, self.design)
+            q = self._at(predictor, *prior, cross)
+            if not isinstance(q, Normal):
+                return q
+            variance = floored(self._left_open(rows, cross, sites, factorization, False))
+            return normal(q.mean, trees.moving_as(variance, q.variance))
 
-        each = chunks.in_chunks(marginals, design, max(_CHUNK_ENTRIES // len(self.blur), 512))
+        size = max(self.design.shape[0], products.width(design, self.V, self.design))
+        each = chunks.in_chunks(marginals, design, max(_CHUNK_ENTRIES // size, 16))
         if not joint:
             return each
         within, cross = (products.outer(design, self.V, other) for other in (design, self.design))
-        return self._joined(predictor, each, within, cross)
+        q = self._joined(predictor, each, within, cross)
+        if not isinstance(each, Normal):
+            return q
+        covariance = symmetric(self._left_open(design, cross, sites, factorization, True))
+        return multivariate(q.mean, trees.moving_as(covariance, q.covariance))
+
+    def draws(
+        self, design: Design | None, sites: Any, factorization: Any, key: PRNGKeyArray, count: int
+    ) -> Float[Array, "count k"]:
+        if design is not None or not isinstance(self.seen, Dense):
+            return OnWeights.draws(self, design, sites, factorization, key, count)
+        keys = jax.random.split(key)
+        prior = normal if self.V.ndim == 1 else multivariate
+        z = prior(jnp.zeros_like(self.mean), self.V).sample(keys[0], count)
+        a = corrections(self.seen, sites, factorization, self.design.times(z.T).T, keys[1])
+        pull = jax.vmap(self.design.transposed_times)(self.seen.weights(sites, factorization) - a)
+        return self.mean + z + (pull * self.V if self.V.ndim == 1 else matmul(pull, self.V))
+
+    def _left_open(self, rows: Design, cross: Array, sites: Any, known: Any, joint: bool) -> Array:
+        """The covariance of new rows, or its diagonal, as sums of squares. It has no derivative.
+
+        A row is the training rows times `A = cross W`, plus a rest. The sites' noise meets the one
+        and the prior the other. The prior less what is explained would cancel where data are exact.
+        """
+        own, rows, cross, sites = trees.frozen((self, rows, cross, sites))
+        assert isinstance(own.seen, Dense)
+        A = derivatives.solve(own.seen.K, sites.precision, known, cross)
+        scaled = A / known.scale
+        noise = products.paired(scaled * known.sign, scaled, joint)
+        return noise + products.rest(rows, own.V, own.design, A, joint)
 
     def _cross(self, chosen: Array) -> Float[Array, "m n"]:
         """The covariances of some weights with what the sites see."""

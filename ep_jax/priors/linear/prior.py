@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ep_jax import constraints, trees
 from ep_jax.families import Distribution, MultivariateNormal, Normal
@@ -16,7 +16,7 @@ from ep_jax.families.multivariate_normal import multivariate, vector_length
 from ep_jax.fields import Declaration, Leaf, Rule, checked, declarations, field
 from ep_jax.inputs import Numbers, as_floats, cast, concrete, dtype_of
 from ep_jax.priors import factorized
-from ep_jax.priors.base import OnWeights, Predictive
+from ep_jax.priors.base import OnWeights, Sampling
 from ep_jax.priors.factorized.forms import Blocks, Diagonal, Form, LowRank
 from ep_jax.priors.linear.data_space import DataSpace
 from ep_jax.priors.linear.views import Scalars, Vectors
@@ -25,9 +25,13 @@ from ep_jax.priors.linear.weights import as_groups, checked_weights, written_out
 from ep_jax.rows import Design, Matrix, Rows, as_design, is_sparse
 
 _STANDARD = trees.build(Normal, mean=0.0, variance=1.0)
+_UNTIED = (
+    "Linear: weights has a variance for each column, which groups cannot share. Give one for each "
+    "group, or hold them with fixed=lambda prior, factor: prior.weights"
+)
 
 
-class Linear(Predictive):
+class Linear(Sampling):
     """Weights `w`, where site `i` sees `X[i] · w + offset[i]`. A sweep costs N·D·min(N, D).
 
     There is no intercept unless `X` has a column of ones.
@@ -39,7 +43,8 @@ class Linear(Predictive):
             a group, and `fit` learns the variances. It can also be an `ep.MultivariateNormal`, or
             an earlier `post.q` to continue from.
         groups: a label for each column. Columns with one label share a prior variance, and
-            `weights.variance` lists those in the sorted order of the labels.
+            `weights.variance` lists those in the sorted order of the labels. As many variances as
+            columns are always one a column.
         offset: a number, or one a row.
         structure: the correlations that `q` keeps: `"full"`, `"diagonal"`, `"block"` for those
             within each of `groups`, or `ep.LowRank(k)`.
@@ -59,6 +64,7 @@ class Linear(Predictive):
     outputs: int | None = eqx.field(static=True, kw_only=True)
     form: Form | None = eqx.field(static=True, kw_only=True, repr=False)
     by_group: bool = eqx.field(static=True, kw_only=True, repr=False)
+    untied: bool = eqx.field(static=True, kw_only=True, repr=False)
 
     def __init__(
         self,
@@ -75,9 +81,10 @@ class Linear(Predictive):
         self.outputs = None if outputs is None else vector_length(outputs, "Linear: outputs")
         places = None if groups is None else as_groups(groups, columns)
         self.weights = checked_weights(weights, columns, self.outputs, places)
-        self.by_group = isinstance(self.weights, Normal) and places is not None
-        if self.by_group and isinstance(places, np.ndarray):
-            self.by_group = len(self.weights.variance) == int(np.max(places)) + 1
+        grouped = isinstance(self.weights, Normal) and places is not None
+        self.by_group = grouped and len(self.weights.variance) < columns
+        distinct = isinstance(places, np.ndarray) and int(places.max()) + 1 == columns
+        self.untied = grouped and not (self.by_group or distinct)
         self.groups = jax.device_put(places)
         self.offset, self.structure, self.form = offset, structure, _as_form(structure, places)
         if self.form is not None and outputs is not None:
@@ -88,11 +95,12 @@ class Linear(Predictive):
         return {"offset": own["offset"]} if isinstance(self.X, Rows) else own
 
     def adopted(self, leaf: Leaf) -> Leaf:
-        # Variances that differ within a group come from an earlier posterior, and are held.
-        shared = isinstance(self.weights, Normal) and (self.by_group or self.groups is None)
-        if shared and leaf.owner is self.weights and leaf.name == "variance":
-            return leaf._replace(declaration=Declaration("parameter", constraints.positive, None))
-        return leaf
+        if not (isinstance(self.weights, Normal) and leaf.owner is self.weights):
+            return leaf
+        if leaf.name != "variance":
+            return leaf
+        declaration = Declaration("parameter", constraints.positive, None)
+        return leaf._replace(declaration=declaration, refusal=_UNTIED if self.untied else None)
 
     def reshaped(self) -> dict[str, Any]:
         return {"offset": self._per_row(self.offset, self.size, "Linear: offset")}
@@ -141,16 +149,26 @@ class Linear(Predictive):
     def predict(
         self, inputs: tuple[Design, Any], sites: Any, factorization: Any, joint: bool
     ) -> Distribution:
-        design, offset = inputs
+        q = self.prepare(self.size).combinations(inputs[0].prepared(), sites, factorization, joint)
+        return trees.replace(q, mean=q.mean + self._offset_at(*inputs).reshape(q.mean.shape))
+
+    def draws(
+        self, inputs: Any, sites: Any, factorization: Any, key: PRNGKeyArray, count: int
+    ) -> Array:
+        structure = self.prepare(self.size)
+        if inputs is None:
+            return structure.draws(None, sites, factorization, key, count)
+        values = structure.draws(inputs[0].prepared(), sites, factorization, key, count)
+        return values + self._offset_at(*inputs).ravel()
+
+    def _offset_at(self, design: Design, offset: Any) -> Float[Array, "m *c"]:
         if offset is None and self.offset.ndim > len(self.event_shape):
             raise ValueError(
                 "The offset has one value a row, so give the new rows theirs: "
                 "post.predict(X_new, offset=...). offset=0 predicts X_new @ w alone."
             )
-        q = self.prepare(self.size).combinations(design.prepared(), sites, factorization, joint)
         offset = self.offset if offset is None else offset
-        offset = jnp.broadcast_to(offset, (design.shape[0], *self.event_shape))
-        return trees.replace(q, mean=q.mean + offset.reshape(q.mean.shape))
+        return jnp.broadcast_to(offset, (design.shape[0], *self.event_shape))
 
     def _per_row(self, offset: Any, rows: int, name: str) -> Any:
         event, shape = self.event_shape, np.shape(offset)
@@ -166,6 +184,8 @@ class Linear(Predictive):
 
 def _as_matrix(X: Any, name: str) -> Any:
     if is_sparse(X):
+        if len(X.shape) != 2:
+            raise ValueError(f"{name} must have one row a site, but has shape {X.shape}")
         return as_design(X, name)
     # An array is converted with the other fields, and need not be copied twice.
     X = X if type(X) is np.ndarray else as_floats(X, name)

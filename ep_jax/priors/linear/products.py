@@ -1,9 +1,14 @@
 """Products of designs that data space needs. Sparse rows cost their entries, whatever D is."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ep_jax import chunks, trees
+from ep_jax.families.entries import scaled, stored
+from ep_jax.linalg import matmul
 from ep_jax.rows import Design, Matrix, Rows
 
 _CHUNK_ENTRIES = 2**21
@@ -18,8 +23,7 @@ def outer(left: Design, V: Float[Array, "d *d"], right: Design) -> Float[Array, 
     if isinstance(left, Matrix):
         return outer(right, V, left).T
     assert isinstance(left, Rows) and isinstance(right, Rows)
-    left = trees.replace(left, values=left.values * V[left.indices])
-    right, left = _narrowed(right, left)
+    right, left = _narrowed(right, scaled(left, V))
     most = max(_CHUNK_ENTRIES // max(right.size, right.values.size), 8)
     return chunks.in_chunks(lambda some: right.times(some.dense().T).T, left, most)
 
@@ -51,7 +55,32 @@ def own_variances(design: Design, V: Float[Array, "d *d"]) -> Float[Array, " n"]
     return design.quadratic(V) if V.ndim == 2 else design.squared().times(V)
 
 
-def _narrowed(rows: Rows, *others: Rows) -> list[Rows]:
+def paired(a: Float[Array, "m k"], b: Float[Array, "m k"], joint: bool) -> Array:
+    """`a bᵀ` if `joint`, and else its diagonal."""
+    return matmul(a, b.T) if joint else (a * b).sum(axis=1)
+
+
+def rest(new: Design, V: Array, old: Design, A: Float[Array, "m n"], joint: bool) -> Array:
+    """`R V Rᵀ` for `R = new − A old` if `joint`, and else its diagonal."""
+    outside = 0
+    if isinstance(new, Rows) and isinstance(old, Rows) and width(new, V, old) < len(V):
+        whole, (old, new) = new, _narrowed(*(scaled(x, jnp.sqrt(V)) for x in (old, new)))
+        unused = new.indices == old.size - 1
+        apart = trees.replace(whole, values=jnp.where(unused, whole.values, 0))
+        outside = outer(apart, V, apart) if joint else own_variances(apart, V)
+        new, V = trees.replace(new, values=jnp.where(unused, 0, new.values)), jnp.ones(1, V.dtype)
+    R = new.dense() if isinstance(new, Rows) else stored(new)
+    R -= jax.vmap(old.transposed_times)(A)
+    return outside + paired(R * V if V.ndim == 1 else matmul(R, V), R, joint)
+
+
+def width(new: Design, V: Array, old: Design) -> int:
+    """How many columns `rest` writes out."""
+    sparse = isinstance(new, Rows) and V.ndim == 1
+    return min(old.indices.size, len(V)) if sparse and isinstance(old, Rows) else len(V)
+
+
+def _narrowed(rows: Any, *others: Any) -> list[Rows]:
     """With the columns that `rows` uses renumbered, and all others merged, if that leaves fewer."""
     count = rows.indices.size
     if count >= rows.size:

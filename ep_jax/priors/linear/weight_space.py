@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ep_jax import solvers, trees
 from ep_jax.factors.base import Power
@@ -142,6 +142,22 @@ class WeightSpace(OnWeights, Surrogate):
             return self.view.marginals(design, mean, spread)
         rows = self.view.times(design, spread).reshape(mean.size, -1)
         return multivariate(mean.ravel(), symmetric(matmul(rows, rows.T)))
+
+    def draws(
+        self,
+        design: Design | None,
+        sites: Site,
+        factorization: Solved,
+        key: PRNGKeyArray,
+        count: int,
+    ) -> Float[Array, "count k"]:
+        # From the root: the covariance cannot hold the narrow directions of collinear columns.
+        shift, spread, *_ = _moving(self, sites, factorization)
+        noise = jax.random.normal(key, (len(shift), count), shift.dtype)
+        weights = (self.mean.ravel() + shift)[:, None] + matmul(spread, noise)
+        return (
+            (weights if design is None else self.view.times(design, weights)).reshape(-1, count).T
+        )
 
     def evidence_tangent(
         self, tangent: "WeightSpace", sites: Site, factorization: Solved

@@ -54,26 +54,26 @@ def checked_weights(weights: Any, columns: int, outputs: int | None, groups: Any
     if isinstance(groups, Tracer):
         if np.ndim(variance) != 1:
             raise ValueError("Linear: with traced groups, weights needs a variance for each group")
-        return weights
-    count = int(groups.max()) + 1
+        count = min(len(variance), columns)
+    else:
+        count = int(groups.max()) + 1
     _check_shape(weights, f"the {count} groups or the {columns} columns of X", count, columns)
     if count < columns and np.shape(mean) == (count,):
         mean = _picked(mean, groups)
     if np.ndim(variance) == 0:
-        return normal(mean, jnp.broadcast_to(variance, count))
-    by_column = len(variance) == columns and (count < columns or np.ndim(weights.mean) == 1)
-    if by_column and (count == columns or not isinstance(variance, Tracer)):
+        variance = jnp.broadcast_to(variance, count)
+    elif count < len(variance) and not isinstance(variance, Tracer):
         first = np.unique(groups, return_index=True)[1]
-        if count == columns or np.array_equal(np.asarray(variance)[first][groups], variance):
+        if np.array_equal(np.asarray(variance)[first][groups], variance):
             variance = _picked(variance, first)
     return normal(mean, variance)
 
 
-def _picked(values: Array, places: np.ndarray) -> Array:
+def _picked(values: Array, places: Any) -> Array:
     # On the host where that is possible, as each new shape would compile a gather.
-    return (
-        values[places] if isinstance(values, Tracer) else jax.device_put(np.asarray(values)[places])
-    )
+    if is_traced((values, places)):
+        return jnp.asarray(values)[places]
+    return jax.device_put(np.asarray(values)[places])
 
 
 def _check_shape(weights: Normal, description: str, *lengths: int) -> None:
