@@ -201,8 +201,9 @@ def test_a_bad_floor_is_refused(floor):
         Parallel(min_precision=floor)
 
 
-def test_the_double_loop_gets_past_the_wall_of_a_hard_constraint():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", [0, 3, 16, 21])
+def test_the_double_loop_gets_past_the_wall_of_a_hard_constraint(seed):
+    rng = np.random.default_rng(seed)
     x = np.sort(rng.uniform(size=30))
     y = np.tanh(8 * (x - 0.5)) + 0.2 * rng.normal(size=30)
     observe = ep.Derivatives([None] * 30 + [0] * 20)

@@ -28,6 +28,8 @@ _MOST_ITERATIONS = 200
 _BOUNDARY = 0.9
 # A cavity that is this far from its marginal is running away: no tilted density has those moments.
 _RUNAWAY = 1e4
+# A search has failed if it leaves the tilted moments this far from the marginal's.
+_STUCK = 0.3
 
 
 class Level(NamedTuple):
@@ -163,6 +165,8 @@ def level(
 
     total = energy(point.value)
     bounded = (inner(point.offset, point.offset).max() < _RUNAWAY**2) & jnp.isfinite(total)
+    # A search that got stuck far below its maximum would pass for a great fall of the energy.
+    bounded &= (total > ceiling) | (inner(point.gradient, point.gradient).max() < _STUCK**2)
     errors = point.noise + now.rounding + resolution
     descent = trees.select(likelihood.mask, point.offset ** (-1 / power), neutral)
     return Level(
