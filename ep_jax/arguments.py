@@ -34,6 +34,8 @@ def model(prior: Prior | Distribution, factor: Factors) -> tuple[Prior, tuple[Fa
 
 def captured(prior: Prior | Distribution, factor: Factors) -> Factors:
     """`factor` with users' functions as they stand now, which is how a posterior keeps it."""
+    if all(type(part).traced is Factor.traced for part in as_tuple(factor)):
+        return factor
     factors = _traced(as_tuple(factor), _stated(prior, as_tuple(factor))[0])
     return factors[0] if isinstance(factor, Factor) else factors
 

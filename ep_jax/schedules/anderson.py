@@ -17,7 +17,7 @@ from ep_jax.linalg import matmul
 from ep_jax.priors.base import Surrogate
 
 _DEPTH = 8
-_MOST_ITERATIONS, _LEAN_ITERATIONS = 40, 8
+_MOST_ITERATIONS = 40
 # Extrapolation needs a nearly linear map: a residual that is below this size, and not growing.
 _LINEAR = 0.1
 _GROWTH = 1.5
@@ -109,13 +109,11 @@ def settle(
         better = (size < last.least) | (last.iterations == 0)
         best, least = trees.select(better, (sites, size), (last.best, last.least))
         idle, iterations = jnp.where(better, 0, last.idle + 1), last.iterations + 1
-        going = (iterations < (_LEAN_ITERATIONS if lean else _MOST_ITERATIONS)) & (
-            size > goal / (10 if exact else 1)
-        )
+        going = (iterations < _MOST_ITERATIONS) & (size > goal / (10 if exact else 1))
         if exact:
             # The gap at these sites is the next residual, which the latest rate foretells.
-            # That rate is too hopeful where it came from extrapolating.
-            rate = jnp.where(last.iterations == 0, 1, size / last.size) * (10 if history else 1)
+            # That rate is too hopeful by up to ten times, as the fastest modes die first.
+            rate = jnp.where(last.iterations == 0, 1, size / last.size) * 10
             going &= (size * rate > goal) & (size > 2 * now.rounding().mean())
             going &= (least > _SMALL) | (idle < _IDLE)
         return _State(x, scaled, history, size, share, best, least, idle, iterations, going)

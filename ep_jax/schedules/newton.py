@@ -49,11 +49,9 @@ def newton_target(
         pilot = structure.pilot() if sketch is not None and likelihood.log_concave else None
         if pilot is None:
             return settle(likelihood, structure, cavities, goal)
-        return lax.cond(
-            begun,
-            lambda: settle(likelihood, structure, cavities, goal),
-            lambda: _from_pilot(likelihood, structure, pilot, goal),
-        )
+        cavities = lax.cond(begun, lambda: cavities, lambda: _piloted(likelihood, pilot))
+        # From there plain steps are nearly Newton's, and a history would outweigh the data.
+        return settle(likelihood, structure, cavities, goal, lean=True)
     if sketch is None:
         surrogate = response()
     else:
@@ -62,11 +60,10 @@ def newton_target(
     return settle(likelihood, surrogate, cavities, goal)
 
 
-def _from_pilot(likelihood: Likelihood, whole: Any, pilot: Pilot, goal: Float[Array, ""]) -> Site:
-    """From what a few rows tell, plain steps on all of them are nearly Newton's."""
+def _piloted(likelihood: Likelihood, pilot: Pilot) -> Distribution:
+    """What every row sees, given the pilot's rows."""
     few, first = likelihood.thinned(pilot.rows), pilot.structure.marginals()
-    found = pilot.marginals(settle(few, pilot.structure, first, jnp.asarray(_ROUGH)))
-    return settle(likelihood, whole, found, goal, lean=True)
+    return pilot.marginals(settle(few, pilot.structure, first, jnp.asarray(_ROUGH)))
 
 
 class _Either(Surrogate):
