@@ -1,4 +1,4 @@
-"""EP on a surrogate, with Anderson acceleration.
+"""EP on a surrogate, with Anderson acceleration or with its one-number form.
 
 The iteration runs on the cavities' coordinates and not on the sites. So however far it
 extrapolates, each cavity is proper and each site is one that its factor proposed.
@@ -25,10 +25,11 @@ _GROWTH = 1.5
 _DEPENDENT = 1e-3
 # No coordinate moves by more than this many of its natural units in one iteration.
 _REACH = 1.0
-# Log-concave factors on an exact surrogate converge as fast with less memory, and longer steps.
-_BOLD_DEPTH, _BOLD_REACH = 3, 4.0
+# Log-concave factors on an exact surrogate take longer steps, and need no history: the last two
+# residuals tell the share that would have been best (Barzilai and Borwein), up to this limit.
+_BOLD_REACH, _MOST_SHARE = 3.0, 100.0
 # Rounding has stopped a residual below this size that has not fallen for so many iterations.
-_SMALL, _IDLE = 0.01, 3
+_SMALL, _IDLE = 0.01, 8
 
 
 class _History(NamedTuple):
@@ -50,7 +51,7 @@ class _State(NamedTuple):
     Attributes:
         scaled: the latest residual, in natural units.
         size: its root mean square.
-        share: of the residual, that is added to `x`.
+        share: of the residual, that is added to `x`. The trust region left `taken` of it.
         best: the sites where `size` was `least`, which is `idle` iterations ago.
     """
 
@@ -59,6 +60,7 @@ class _State(NamedTuple):
     history: _History | None
     size: Float[Array, ""]
     share: Float[Array, ""]
+    taken: Float[Array, ""]
     best: Site
     least: Float[Array, ""]
     idle: Int[Array, ""]
@@ -67,19 +69,12 @@ class _State(NamedTuple):
 
 
 def settle(
-    likelihood: Likelihood,
-    surrogate: Surrogate,
-    cavities: Distribution,
-    goal: Float[Array, ""],
-    lean: bool = False,
+    likelihood: Likelihood, surrogate: Surrogate, cavities: Distribution, goal: Float[Array, ""]
 ) -> Site:
-    """Sites near a fixed point on the surrogate, from `cavities`, to a residual of `goal`.
-
-    A `lean` iteration keeps no history, and so does not extrapolate.
-    """
+    """Sites near a fixed point on the surrogate, from `cavities`, to a residual of `goal`."""
     power, start, exact = likelihood.power, cavities.coordinates()[0], surrogate.exact
     bold = exact and likelihood.log_concave
-    depth, reach = (_BOLD_DEPTH, _BOLD_REACH) if bold else (_DEPTH, _REACH)
+    reach = _BOLD_REACH if bold else _REACH
 
     def iterate(last: _State) -> _State:
         now = cavities.at(last.x.reshape(start.shape))
@@ -93,18 +88,22 @@ def settle(
         felt = _sensitivity(likelihood, now, sites) if exact else 1
 
         # Away from the fixed point the iteration is damped, more so each time it turns round.
-        plain = (felt * size > _LINEAR) | (size > _GROWTH * last.size) | (last.history is None)
-        turned = matmul(scaled, last.scaled) < 0
-        if exact:
-            turned &= 2 * size > last.size
+        far, along = felt * size > _LINEAR, matmul(scaled, last.scaled)
+        plain = far | (size > _GROWTH * last.size) | bold
+        turned = (along < 0) & (2 * size > last.size) if exact else along < 0
         share = jnp.minimum(last.share * jnp.where(plain, jnp.where(turned, 0.5, 1.3), 1), 1)
+        if bold:
+            fall = last.size**2 - along / start.size
+            gain = jnp.where(fall > 0, fall / (fall + size**2 - along / start.size), 2)
+            secant = jnp.minimum(last.taken * gain, _MOST_SHARE)
+            share = jnp.where(far | ~(secant > 0), share, secant)
         history, move = last.history, share * residual
         if history is not None:
             history, mixed = _mixed(history, jnp.stack([scaled, last.x, residual]), plain)
             move = mixed[1] + share * mixed[2] - last.x
         # Narrow cavities excuse a long move of a mean, whose unit is a deviation, and of no other.
         length = jnp.abs(move * jnp.where(units == 1, 1, felt / units)).max()
-        x = last.x + move * (reach / jnp.maximum(length, reach))
+        cut = reach / jnp.maximum(length, reach)
 
         better = (size < last.least) | (last.iterations == 0)
         best, least = trees.select(better, (sites, size), (last.best, last.least))
@@ -116,16 +115,18 @@ def settle(
             rate = jnp.where(last.iterations == 0, 1, size / last.size) * 10
             going &= (size * rate > goal) & (size > 2 * now.rounding().mean())
             going &= (least > _SMALL) | (idle < _IDLE)
-        return _State(x, scaled, history, size, share, best, least, idle, iterations, going)
+        step = last.x + cut * move, scaled, history, size, share, cut * share
+        return _State(*step, best, least, idle, iterations, going)
 
     infinity, zero = jnp.asarray(jnp.inf, start.dtype), jnp.zeros((), jnp.int32)
-    zeros = jnp.zeros((3, depth, start.size), start.dtype)
+    zeros = jnp.zeros((3, _DEPTH, start.size), start.dtype)
     first = _State(
         x=start.ravel(),
-        scaled=zeros[0, 0],
-        history=None if lean else _History(zeros[:, 0], zeros, zero + depth),
+        scaled=jnp.zeros_like(start.ravel()),
+        history=None if bold else _History(zeros[:, 0], zeros, zero + _DEPTH),
         size=infinity,
         share=jnp.ones_like(infinity),
+        taken=jnp.zeros_like(infinity),
         best=cavities.neutral(),
         least=infinity,
         idle=zero,

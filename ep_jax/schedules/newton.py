@@ -47,11 +47,9 @@ def newton_target(
         assert isinstance(structure, Surrogate)
         goal = jnp.minimum(1e-3 * gap, default_tolerance(gap.dtype) / 3)
         pilot = structure.pilot() if sketch is not None and likelihood.log_concave else None
-        if pilot is None:
-            return settle(likelihood, structure, cavities, goal)
-        cavities = lax.cond(begun, lambda: cavities, lambda: _piloted(likelihood, pilot))
-        # From there plain steps are nearly Newton's, and a history would outweigh the data.
-        return settle(likelihood, structure, cavities, goal, lean=True)
+        if pilot is not None:
+            cavities = lax.cond(begun, lambda: at[1].cavities, lambda: _piloted(likelihood, pilot))
+        return settle(likelihood, structure, cavities, goal)
     if sketch is None:
         surrogate = response()
     else:
