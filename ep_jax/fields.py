@@ -13,7 +13,6 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool
 
 from ep_jax import constraints
-from ep_jax.compilation import is_eager
 from ep_jax.constraints import Constraint
 from ep_jax.inputs import Numbers, as_floats, concrete
 from ep_jax.trees import replace
@@ -73,10 +72,6 @@ class Rule(NamedTuple):
     holds: Any
 
 
-# For a Python float this is ten times as fast as `device_put`.
-_number = jax.jit(lambda x: x)
-
-
 class Declared(eqx.Module):
     """A module whose `field`s are converted and checked when it is made.
 
@@ -96,9 +91,7 @@ class Declared(eqx.Module):
         self._assign(self.reshaped())
         _raise_if_broken(self)
         on_host = {name: v for name, v in self.arrays().items() if not isinstance(v, jax.Array)}
-        numbers = {n: _number(v) for n, v in on_host.items() if isinstance(v, float) and is_eager()}
-        arrays = {name: v for name, v in on_host.items() if name not in numbers}
-        self._assign(numbers | (jax.device_put(arrays) if arrays else {}))
+        self._assign(jax.device_put(on_host))
 
     def _assign(self, changes: dict[str, Any]) -> None:
         for name, value in self.stored(changes).items():
